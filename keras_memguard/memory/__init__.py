@@ -1,0 +1,1 @@
+"""Readings of the host's and the cards' memory. Nothing here knows Keras or a framework."""

@@ -1,0 +1,96 @@
+"""The memory that this process uses, and may still use."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from keras_memguard.memory import cgroup
+
+
+class Limit(NamedTuple):
+    name: str
+    free: int
+    total: int
+    fatal: bool  # Passing it kills the process, where other limits make an allocation fail.
+
+
+_by_pid = functools.lru_cache(maxsize=1)(psutil.Process)
+
+
+def _process() -> psutil.Process:
+    return _by_pid(os.getpid())
+
+
+def resident() -> int:
+    return _process().memory_info().rss
+
+
+def private() -> int:
+    """Resident memory without mapped files, which the system can take back at any time."""
+    info = _process().memory_info()
+    return info.rss - getattr(info, "shared", 0)
+
+
+def workers() -> int:
+    """The memory of child processes, such as loader workers, without the pages they share with us."""
+    total = 0
+    for child in _process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            total += child.memory_full_info().uss
+    return total
+
+
+@functools.cache
+def _groups() -> list[cgroup.Group]:
+    return list(cgroup.groups())
+
+
+def limits() -> list[Limit]:
+    """Every limit on this process's memory."""
+    ram = psutil.virtual_memory()
+    found = [Limit("RAM", ram.available, ram.total, True)]
+    found += [Limit("the cgroup limit", *reading, True) for group in _groups() if (reading := group.read())]
+    if hasattr(psutil, "RLIMIT_DATA"):
+        process = _process()
+        for name, field in (("RLIMIT_DATA", "data"), ("RLIMIT_AS", "vms")):
+            total = process.rlimit(getattr(psutil, name))[0]
+            if total != psutil.RLIM_INFINITY:
+                found.append(Limit(name, max(total - getattr(process.memory_info(), field), 0), total, False))
+    return found
+
+
+def tightest() -> Limit:
+    return min(limits(), key=lambda limit: limit.free)
+
+
+def can_swap(size: float) -> bool:
+    """Whether it is RAM that is short, and swap space could take this much more."""
+    return tightest().name == "RAM" and psutil.swap_memory().free > size
+
+
+def high_water() -> int:
+    """The most that has been resident since the last reset. macOS has no such mark: there, the present."""
+    if sys.platform == "linux":
+        _, found, rest = Path("/proc/self/status").read_bytes().partition(b"VmHWM:")
+        if found:
+            return int(rest.split(None, 1)[0]) * 1024
+    info = _process().memory_info()
+    return getattr(info, "peak_wset", info.rss)
+
+
+def reset_high_water() -> None:
+    """Only Linux can, and not in every sandbox."""
+    with contextlib.suppress(OSError), open("/proc/self/clear_refs", "r+b", buffering=0) as file:
+        file.write(b"5")
+
+
+def trim() -> None:
+    """Hand freed heap back to the system, which glibc does not do unasked."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
