@@ -1,0 +1,113 @@
+"""Hand Keras a stream of host batches, past its own input pipelines and their whole-array copies."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, data_adapter_utils, get_data_adapter
+from keras.src.trainers.data_adapters.data_adapter import DataAdapter
+
+from keras_memguard.backends.protocol import Shared
+
+are_arrays = array_data_adapter.can_convert_arrays
+class_weights = data_adapter_utils.class_weight_to_sample_weights
+sliceable = array_slicing.convert_to_sliceable
+is_torch_tensor = data_adapter_utils.is_torch_tensor
+
+
+def is_sparse_or_ragged(array: Any) -> bool:
+    kinds = ("scipy_sparse", "tensorflow_sparse", "tensorflow_ragged", "jax_sparse")
+    return any(getattr(data_adapter_utils, f"is_{kind}")(array) for kind in kinds)
+
+
+def checked_inputs(x: Any, y: Any, sample_weight: Any) -> Any:
+    """The arrays as a step receives them. Keras checks them, and reads none of their rows."""
+    inputs = array_data_adapter.ArrayDataAdapter(x, y, sample_weight)._inputs
+    return keras.tree.lists_to_tuples(inputs) if keras.backend.backend() == "tensorflow" else inputs
+
+
+def check_class_weight(data: Any, class_weight: Any) -> None:
+    array_data_adapter.ArrayDataAdapter(*keras.utils.unpack_x_y_sample_weight(data), class_weight=class_weight)
+
+
+def first_batch(x: Any) -> Any:
+    """The first batch of a dataset of any kind that `fit` takes."""
+    adapter = get_data_adapter(x)
+    adapter.on_epoch_begin()
+    try:
+        return next(iter(adapter.get_numpy_iterator()))
+    finally:
+        adapter.on_epoch_end()
+
+
+@contextlib.contextmanager
+def arrays_kept(place: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Within this, the datasets that Keras makes of whole arrays are made at `place`."""
+    adapter = array_data_adapter.ArrayDataAdapter
+    make = adapter.get_tf_dataset
+
+    def make_there(self: Any) -> Any:
+        with place():
+            return make(self)
+
+    adapter.get_tf_dataset = make_there
+    try:
+        yield
+    finally:
+        adapter.get_tf_dataset = make
+
+
+class Ticket:
+    """Passes through Keras's JAX iterator, which would copy a batch to the device, as a dict's key."""
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self.batches = batches
+
+    @staticmethod
+    def of(item: Any) -> "Ticket | None":
+        key = next(iter(item), None) if isinstance(item, dict) else None
+        return key if isinstance(key, Ticket) else None
+
+
+class Feed(DataAdapter):
+    """What `fit` takes as `x`. `batches` starts one pass over the data, and `first` has no effect on it."""
+
+    def __init__(
+        self, batches: Callable[[], Generator[Any, None, None]], count: int, steps: int, first: Any
+    ) -> None:
+        self._batches, self._count = batches, count
+        self.steps = steps  # In an epoch.
+        self._first = first.data if isinstance(first, Shared) else first
+        self._passes: list[Generator[Any, None, None]] = []
+        self.running = False  # Until then, Keras only wants a batch to build the model from.
+
+    @property
+    def num_batches(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.running:
+            return iter([self._first])
+        self.close()
+        self._passes.append(self._batches())
+        return self._passes[-1]
+
+    def close(self) -> None:
+        """End the pass that is under way, and its reader thread."""
+        while self._passes:
+            self._passes.pop().close()
+
+    def get_tf_dataset(self) -> Any:
+        import tensorflow as tf
+
+        # Keras passes a dataset that is already distributed through, and only iterates over it.
+        return type("Stream", (tf.distribute.DistributedDataset,), {"__iter__": lambda _: iter(self)})()
+
+    def get_jax_iterator(self, super_batch: int | None = None) -> Iterator[Any]:
+        return itertools.repeat({Ticket(iter(self)): ()}) if self.running else iter(self)
+
+    def get_torch_dataloader(self) -> Any:
+        return self

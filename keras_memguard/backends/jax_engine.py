@@ -1,0 +1,291 @@
+"""Steps on JAX. The state is the lists that Keras passes in, kept up to date in place."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import keras
+import numpy as np
+from keras.src.backend.common.stateless_scope import get_stateless_scope
+from keras.src.trainers.data_adapters import data_adapter_utils
+
+from keras_memguard.backends import anatomy
+from keras_memguard.backends.feed import Ticket
+from keras_memguard.backends.hooks import patched
+from keras_memguard.backends.protocol import Batch, Body, Engine, Mode, State
+
+GROUPS = {
+    "train": ("trainable_variables", "non_trainable_variables", "optimizer_variables", "metrics_variables"),
+    "test": ("trainable_variables", "non_trainable_variables", "metrics_variables"),
+    "predict": ("trainable_variables", "non_trainable_variables"),
+}
+_copy = jax.jit(lambda arrays: [array.copy() for array in arrays])
+
+
+class Slot(NamedTuple):
+    group: int
+    position: int
+    nbytes: int
+
+
+def _local(array: Any) -> Any:
+    """The part of a global array that this process holds."""
+    if not isinstance(array, jax.Array) or array.is_fully_addressable:
+        return array
+    shards = {shard.index[0].start if shard.index else 0: shard.data for shard in array.addressable_shards}
+    return np.concatenate([shards[at] for at in sorted(shards)]) if len(shards) > 1 else shards.popitem()[1]
+
+
+def _signature(tree: Any) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
+
+
+class JaxEngine(Engine):
+    def __init__(self, model: Any, mode: Mode, function: Any) -> None:
+        super().__init__(model, mode, function)
+        self._jit = model.jit_compile and not model.run_eagerly
+        self.footprint_is_exact = bool(self._jit)
+        self._variables = [
+            getattr(model.optimizer, "variables", []) if name == "optimizer_variables" else getattr(model, name)
+            for name in GROUPS[mode]
+        ]
+        self._slots = [
+            [Slot(i, j, anatomy.nbytes([variable])) for j, variable in enumerate(group)]
+            for i, group in enumerate(self._variables)
+        ]
+        self._all = list(itertools.chain(*self._slots))
+        self._by_variable: dict[int, list[Slot]] = {}
+        for slot in self._all:
+            self._by_variable.setdefault(id(self._variables[slot.group][slot.position]), []).append(slot)
+        self._state: Any = None
+        self._mesh = self._replicated = None
+        if distribution := keras.distribution.distribution():
+            self._mesh = distribution.device_mesh.backend_mesh
+            self._replicated = jax.sharding.NamedSharding(self._mesh, jax.sharding.PartitionSpec())
+            self.replicas = max(distribution.device_mesh.shape[0] // jax.process_count(), 1)
+        elif self._jit:
+            self.many_pays_from = 1500
+        # Only large variables are donated to the step. The others keep their old value for free.
+        self._layout = super().state()
+        self._donated = self._layout.large if self._jit else []
+        donated = set(self._donated)
+        self._kept = [slot for slot in self._all if slot not in donated]
+        self._programs = self.compiled.setdefault((tuple(self._by_variable), tuple(self._donated)), {})
+        self._bodies: dict[Any, Any] = {}
+
+    def is_stale(self, args: tuple[Any, ...]) -> bool:
+        return args[0] is not self._state and list(map(len, args[0])) != list(map(len, self._slots))
+
+    def receive(self, args: tuple[Any, ...], count: int) -> list[Batch]:
+        self._state, iterator = args
+        first = next(iterator)
+        if (ticket := Ticket.of(first)) is not None:
+            items = list(itertools.islice(ticket.batches, count))
+            if not items:
+                raise StopIteration
+            return list(map(self.batch, items))
+        if count == 1:
+            items = [first]
+        elif not hasattr(data_adapter_utils, "PartialBatchList"):
+            items = [first, *itertools.islice(iterator, count - 1)]
+        elif isinstance(first, data_adapter_utils.PartialBatchList):
+            items = list(first)
+        else:  # Newer Keras stacks the batches of an execution.
+            items = [
+                jax.tree.map(lambda x, i=i: _local(x)[i], first) for i in range(len(jax.tree.leaves(first)[0]))
+            ]
+        return [self.batch(jax.tree.map(_local, data) if self._mesh else data) for data in items]
+
+    def reply(self, outputs: Any) -> Any:
+        return outputs, self._state
+
+    @contextlib.contextmanager
+    def standalone(self) -> Iterator[None]:
+        self._state = tuple([variable.value for variable in group] for group in self._variables)
+        try:
+            yield
+        finally:
+            for variable, value in zip(itertools.chain(*self._variables), self._get(self._all), strict=True):
+                variable.assign(value)
+
+    def slice(self, leaf: Any, start: int, stop: int) -> Any:
+        return (np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf)[start:stop]
+
+    def rows_in_step(self, batch: Batch) -> Any:
+        return np.float32(batch.rows * (jax.process_count() if self._mesh and not batch.shared else 1))
+
+    def _placed(self, batch: Batch) -> Any:
+        """Under `DataParallel`, the rows dealt out; or if they do not divide, all on every device."""
+        if self._mesh is None:
+            return batch.data
+        sharding = self._replicated
+        if not batch.shared and batch.rows % self.replicas == 0:
+            sharding = jax.sharding.NamedSharding(self._mesh, jax.sharding.PartitionSpec(self._mesh.axis_names[0]))
+        return jax.tree.map(functools.partial(self._put, sharding), batch.data)
+
+    def _put(self, sharding: Any, value: Any) -> Any:
+        if sharding is None or sharding.is_fully_addressable:
+            return jax.device_put(value, sharding)
+        return jax.make_array_from_process_local_data(sharding, np.asarray(value))
+
+    def _values(self, group: int) -> list[Any]:
+        return [get_stateless_scope().get_current_value(variable) for variable in self._variables[group]]
+
+    def _update(self, group: int, values: list[Any]) -> None:
+        for variable, old, new in zip(self._variables[group], self._values(group), values, strict=True):
+            if new is not old:
+                variable.assign(new)
+
+    def step(self, data: Any) -> Any:
+        state = tuple(map(self._values, range(len(self._variables))))
+        outputs, new = getattr(self.model, f"{self.mode}_step")(state, data)
+        for group, values in enumerate((state[0], new) if self.mode == "predict" else new):
+            self._update(group, values)
+        return outputs
+
+    def apply(self, gradients: list[Any]) -> None:
+        weights, slots = self.model.optimizer.stateless_apply(self._values(2), gradients, self._values(0))
+        self._update(0, weights)
+        self._update(2, slots)
+
+    def _pure(self, body: Body | None, donated: list[Any], kept: list[Any], data: Any, args: Any) -> Any:
+        """Returns the body's result, all the donated values, and those of the kept that it has changed."""
+        variables = [self._variables[slot.group][slot.position] for slot in self._donated + self._kept]
+        with keras.StatelessScope(list(zip(variables, donated + kept, strict=True))) as scope:
+            before = list(map(scope.get_current_value, variables))
+            result = body(data, args) if body else self.step(data)
+        after, count = list(map(scope.get_current_value, variables)), len(donated)
+        return result, after[:count], {i: x for i, x in enumerate(after[count:]) if x is not before[count + i]}
+
+    def _scan(self, donated: list[Any], kept: list[Any], stacked: Any, args: Any) -> Any:
+        written: list[int] = []
+
+        def step(carry: Any, data: Any) -> Any:
+            result, new, changed = self._pure(None, carry[0], carry[1], data, None)
+            written[:] = changed
+            return (new, [changed.get(i, value) for i, value in enumerate(carry[1])]), result
+
+        (donated, kept), results = jax.lax.scan(step, (donated, kept), stacked)
+        return results, donated, {i: kept[i] for i in written}
+
+    def _program(self, body: Body | None, data: Any, args: Any, many: bool = False) -> Any:
+        function = functools.partial(self._scan) if many else functools.partial(self._pure, body)
+        if not self._jit:
+            return function
+        programs = self._programs if body is None else self._bodies
+        sharded = self._mesh and [x.is_fully_replicated for x in jax.tree.leaves(data)][:1] == [False]
+        key = (body, many, bool(sharded), _signature((data, args)))
+        if key not in programs:
+            jitted = jax.jit(function, donate_argnums=0, out_shardings=self._replicated)
+            programs[key] = jitted.lower(self._get(self._donated), self._get(self._kept), data, args).compile()
+        return programs[key]
+
+    def _get(self, slots: list[Slot]) -> list[Any]:
+        state = self._state
+        return [state[group][position] for group, position, _ in slots]
+
+    def prepare(self, batch: Batch) -> None:
+        self._program(None, self._placed(batch), None)
+
+    def run(self, batch: Batch | None, body: Body | None = None, args: Any = None) -> Any:
+        data = batch and self._placed(batch)
+        return self._execute(self._program(body, data, args), data, args)
+
+    def _execute(self, program: Any, data: Any, args: Any) -> Any:
+        if not self._jit:
+            data = jax.tree.map(jax.numpy.asarray, data)
+        result, donated, changed = program(self._get(self._donated), self._get(self._kept), data, args)
+        state = self._state
+        for (group, position, _), value in zip(self._donated, donated, strict=True):
+            state[group][position] = value
+        # A failure is only reported to whoever waits, and all results of one program share its fate.
+        outputs = jax.tree.leaves((result, donated, changed))
+        jax.block_until_ready(outputs[:1] if self._jit else outputs)
+        for i, value in changed.items():
+            group, position, _ = self._kept[i]
+            state[group][position] = value
+        return result
+
+    def run_many(self, batches: list[Batch]) -> list[Any]:
+        stacked = jax.tree.map(lambda *column: np.stack(column), *(batch.data for batch in batches))
+        return self.unstack(
+            self._execute(self._program(None, stacked, None, many=True), stacked, None), len(batches)
+        )
+
+    def forward(self, batch: Batch) -> tuple[Any, bool]:
+        x = keras.utils.pack_x_y_sample_weight(keras.utils.unpack_x_y_sample_weight(batch.data)[0])
+        outputs, advanced = self._predict(jax.tree.map(_local, tuple(self._state[:2])), jax.tree.map(_local, x))
+        return jax.block_until_ready(outputs), bool(advanced)
+
+    @functools.cached_property
+    def _predict(self) -> Any:
+        def predict(state: Any, x: Any) -> Any:
+            outputs, new = self.model.predict_step(state, x)
+            return outputs, any(a is not b for a, b in zip(new, state[1], strict=True))
+
+        return jax.jit(predict) if self._jit else predict
+
+    def footprint(self, batch: Batch) -> int:
+        if not self._jit:
+            return self.footprint_by_forward(batch, self._counting)
+        need = self._program(None, self._placed(batch), None).memory_analysis()
+        if need is None:
+            return 0
+        inputs = need.argument_size_in_bytes - sum(slot.nbytes for slot in self._all)
+        return need.temp_size_in_bytes + need.output_size_in_bytes - need.alias_size_in_bytes + max(inputs, 0)
+
+    @contextlib.contextmanager
+    def _counting(self, sizes: list[int]) -> Iterator[None]:
+        """Eager JAX has no hook on its operations, so count the layers' outputs, several times over."""
+
+        def counted(call: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(call)
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                outputs = call(*args, **kwargs)
+                sizes.extend(8 * getattr(x, "nbytes", 0) for x in jax.tree.leaves(outputs))
+                return outputs
+
+            return wrapper
+
+        with contextlib.ExitStack() as stack:
+            for layer in anatomy.layers(self.model):
+                stack.enter_context(patched(layer, call=counted(layer.call)))
+            yield
+
+    def to_host(self, tensor: Any) -> Any:
+        return np.asarray(_local(tensor))
+
+    def state(self) -> State:
+        return self._layout
+
+    def slots(self, variable: Any) -> list[Any]:
+        return self._by_variable.get(id(variable), [])
+
+    def size(self, slot: Any) -> int:
+        return slot.nbytes
+
+    def holder(self, slots: list[Any]) -> Callable[[], list[Any]]:
+        if set(slots).isdisjoint(self._donated):
+            return functools.partial(self._get, slots)
+        return lambda: jax.block_until_ready(_copy(self._get(slots)))
+
+    def read(self, slot: Any) -> Any:
+        # A copy: JAX does not donate an array while NumPy has a view of it.
+        return np.array(_local(self._state[slot.group][slot.position]))
+
+    def write(self, slot: Any, value: Any) -> None:
+        if not isinstance(value, jax.Array):
+            self._state[slot.group][slot.position] = None
+            value = jax.numpy.array(value) if self._mesh is None else self._put(self._replicated, np.array(value))
+        self._state[slot.group][slot.position] = value
+
+    def is_damaged(self) -> bool:
+        try:
+            jax.block_until_ready(self._get(self._donated))
+        except RuntimeError:  # Deleted, or the result of a step that failed.
+            return True
+        return False

@@ -1,0 +1,74 @@
+"""torch as a whole: its devices and processes."""
+
+import datetime
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed
+
+from keras_memguard.backends.protocol import Backend, Device, Engine, Mode
+from keras_memguard.backends.torch_engine import TorchEngine, current_device
+
+
+class Torch(Backend):
+    def engine(self, model: Any, mode: Mode, function: Any) -> Engine:
+        return TorchEngine(model, mode, function)
+
+    def has_accelerator(self) -> bool:
+        return current_device().type != "cpu"
+
+    def _number(self) -> int | None:
+        device = current_device()
+        if device.type != "cuda":
+            return None
+        return torch.cuda.current_device() if device.index is None else device.index
+
+    def devices(self) -> list[Device]:
+        if current_device().type == "mps":
+            return [Device("MPS:0", torch.mps.current_allocated_memory(), 0)]
+        if (number := self._number()) is None:
+            return []
+        stats = torch.cuda.memory_stats_as_nested_dict(number).get("allocated_bytes", {}).get("all", {})
+        return [Device(f"GPU:{number}", stats.get("current", 0), stats.get("peak", 0))]
+
+    def reset_peaks(self) -> None:
+        if (number := self._number()) is not None and torch.cuda.is_initialized():
+            torch.cuda.reset_peak_memory_stats(number)
+
+    def capacity(self, device: Device) -> int | None:
+        if (number := self._number()) is None:
+            return None
+        free, total = torch.cuda.mem_get_info(number)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(number))
+        return min(free + torch.cuda.memory_reserved(number), allowed)
+
+    def cards(self) -> dict[str, tuple[int, str]]:
+        number = self._number()
+        return {} if number is None else {f"GPU:{number}": (number, torch.cuda.get_device_name(number))}
+
+    def free(self) -> None:
+        if self.has_accelerator():
+            getattr(torch, current_device().type).empty_cache()
+
+    def processes(self) -> tuple[int, int]:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return 0, 1
+
+    def agree(self, values: Sequence[int]) -> list[int]:
+        if self.processes()[1] == 1:
+            return list(values)
+        least = torch.tensor(values, device="cpu")
+        torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN, _voters(torch.distributed.group.WORLD))
+        return least.tolist()
+
+
+@functools.lru_cache(maxsize=1)
+def _voters(world: Any) -> Any:
+    """A group of its own, on the CPU: a vote needs no device memory, and meets no other collective."""
+    return torch.distributed.new_group(backend="gloo", timeout=datetime.timedelta(minutes=30))
+
+
+BACKEND = Torch()
