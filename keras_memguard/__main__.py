@@ -1,0 +1,34 @@
+"""The command line: `python -m keras_memguard demo` and `python -m keras_memguard show LOG`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from keras_memguard import demo, logfile
+from keras_memguard.plot import plot_memory
+from keras_memguard.postmortem import describe
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m keras_memguard")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("demo", help="watch model.fit run out of memory, and safe_fit train the same model")
+    show = commands.add_parser("show", help="read the log of a MemoryLogger, even after a crash")
+    show.add_argument("log", type=Path)
+    show.add_argument("--plot", type=Path, metavar="FILE", help="also draw the last run, as PNG, SVG or PDF")
+    arguments = parser.parse_args(argv)
+    if arguments.command == "demo":
+        return demo.launch()
+    try:
+        log = logfile.read(arguments.log)
+        print(describe(log))
+        if arguments.plot:
+            plot_memory(logfile.by_epoch(log.runs[-1])).savefig(arguments.plot, dpi=150)
+    except (ImportError, OSError, ValueError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

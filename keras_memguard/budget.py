@@ -1,0 +1,70 @@
+"""How much memory a step may add to what is in use, and how much one really adds."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from keras_memguard import backends
+from keras_memguard.memory import host
+from keras_memguard.memory.peaks import Peaks, Reading, repeating
+
+HOST = "Host"
+
+
+class Budget(NamedTuple):
+    name: str
+    free: int
+    total: int
+    # Passing it would end the process or break the user's limit. Otherwise an allocation just fails.
+    hard: bool
+
+    @property
+    def room(self) -> float:
+        """What to plan for. Where failing is harmless, a close call is worth a try."""
+        return self.free * (0.9 if self.hard else 1.1)
+
+
+def budget(memory_limit: int | None) -> Budget | None:
+    """The tightest limit on the device that computes, or None if none is known."""
+    backend = backends.active()
+    devices = backend.devices()
+    found = [
+        Budget(f"on {device.name}", capacity - device.used, capacity, hard=False)
+        for device in devices
+        if (capacity := backend.capacity(device))
+    ]
+    if backend.has_accelerator():
+        in_use = [device.used for device in devices]
+    else:
+        in_use = [host.resident()] if memory_limit else []
+        for limit in host.limits():
+            found.append(
+                Budget(f"of {limit.name}", limit.free, limit.total, limit.fatal or backend.dies_without_memory)
+            )
+    if memory_limit:
+        found += [Budget("of memory_limit", memory_limit - used, memory_limit, hard=True) for used in in_use]
+    if backend.processes()[1] > 1:  # A step that fails in one process cannot be retried.
+        found = [limit._replace(hard=True) for limit in found]
+    return min(found, key=lambda limit: limit.room, default=None)
+
+
+def read_usage() -> Reading:
+    """(In use, high-water mark) for the host and for each device."""
+    devices = {device.name: (device.used, device.peak) for device in backends.active().devices()}
+    return {HOST: (host.resident(), host.high_water()), **devices}
+
+
+def reset_marks() -> None:
+    host.reset_high_water()
+    backends.active().reset_peaks()
+
+
+def peak_of(run: Callable[[], object]) -> int:
+    """The most that `run` adds to the memory in use on any device that computes."""
+    host.trim()
+    peaks = Peaks(read_usage, reset_marks)
+    before = peaks.sample()
+    with repeating(peaks.sample, 0.005):
+        run()
+    added = {place: peak - before.get(place, 0) for place, peak in peaks.take().items()}
+    on_host = added.pop(HOST)
+    return max(added.values(), default=on_host)
