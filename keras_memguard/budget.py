@@ -35,11 +35,10 @@ def budget(memory_limit: int | None) -> Budget | None:
     if backend.has_accelerator():
         in_use = [device.used for device in devices]
     else:
-        in_use = [host.resident()] if memory_limit else []
-        for limit in host.limits():
-            found.append(
-                Budget(f"of {limit.name}", limit.free, limit.total, limit.fatal or backend.dies_without_memory)
-            )
+        cached = backend.cached_on_host()
+        in_use = [host.resident() - cached] if memory_limit else []
+        for name, free, total, fatal in host.limits():
+            found.append(Budget(f"of {name}", free + cached, total, fatal or backend.dies_without_memory))
     if memory_limit:
         found += [Budget("of memory_limit", memory_limit - used, memory_limit, hard=True) for used in in_use]
     if backend.processes()[1] > 1:  # A step that fails in one process cannot be retried.

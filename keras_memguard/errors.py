@@ -47,7 +47,8 @@ _RULES: tuple[tuple[Kind | None, str], ...] = (
         r"|blas \w+ launch failed|(dnn|blas)( library| support)? initialization failed"
         r"|(create|initialize) (cudnn|cublas|blas|dnn)|without (blas|dnn) support|dnn library is not found"
         r"|fail(ed)? to find the dnn|cudnn (\w+ )?launch failure|failed to call (thenrnn|dornn)"
-        r"|unable to find an engine|device_lost|error_out_of_resources",
+        r"|unable to find an engine|[xy]nnpack operation failed|could not create a primitive(?! desc)"
+        r"|device_lost|error_out_of_resources",
     ),
 )
 _FILE_WORK = r"save|restore|write|summary|tempstate|tfrecord|\bfile\b"

@@ -22,6 +22,7 @@ from keras_memguard.undo import Undo
 from keras_memguard.units import MIB, format_bytes
 
 _CLEAR_GROWTH = 32 * MIB  # Well above the noise of a measurement.
+_TRIALS = 3
 _MOST_ROWS = 2**16
 
 
@@ -183,10 +184,13 @@ def _measure(model: Any, samples: ArraySequence, size: int, memory_limit: int | 
         limit = budget(memory_limit)
         room = limit.free * (0.9 if limit.hard else 1.0) if limit else float("inf")
         if largest_fit(meter, sizes, lambda _: room) == size:
-            meter.measure(size)
-        while resizable and _needs_more_rows(meter, room) and meter.measure(max(meter.needs) * 4) is not None:
-            pass
+            for _ in range(_TRIALS):
+                meter.confirm(size)
+        while resizable and meter.needs and _needs_more_rows(meter, room):
+            meter.measure(max(meter.needs) * 4)
     fixed = _fixed_costs(model, size, limit)
+    if not meter.needs:
+        return fixed
     known, slope = max(meter.needs), (meter.line() or (0, 0))[1]
     most = max(int(known + (room - meter.needs[known]) / slope), 0) if slope and limit else known
     return replace(

@@ -142,7 +142,7 @@ class Planner:
             need = self.footprint = engine.footprint(piece)
         limit = budget(self._options.memory_limit)
         fit = rows
-        if limit and need + undo.state.large_bytes > limit.room * 0.7:
+        if limit and need + undo.state.large_bytes > limit.room * 0.6:
             release.collect()
             limit = budget(self._options.memory_limit) or limit
             # Where failing is harmless, measure first only if that is quicker than a failure.
@@ -171,7 +171,9 @@ class Planner:
             now = budget(self._options.memory_limit) if len(meter.needs) == 1 else None
             nonlocal limit
             limit = now or limit  # The first trial has used some up for good.
-            return limit.room - (extra if size < batch.rows else 0)
+            # The compiler's figure is the least that a step needs, so a close call is lost already.
+            most = min(limit.room, limit.free) if meter.exact else limit.room
+            return most - (extra if size < batch.rows else 0)
 
         try:
             fit = largest_fit(meter, sizes, room)

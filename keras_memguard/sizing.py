@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from keras_memguard import backends
 from keras_memguard.backends.protocol import Batch, Engine
 from keras_memguard.budget import peak_of
 from keras_memguard.errors import classify
@@ -9,6 +10,7 @@ from keras_memguard.memory.tracebacks import let_go
 from keras_memguard.undo import Undo
 
 _STRIDE = 4  # A small measurement is trusted for at most this many times its rows.
+_SCRATCH = 1.5
 
 
 class Meter:
@@ -25,25 +27,33 @@ class Meter:
 
     def measure(self, rows: int) -> int | None:
         """The bytes that a step on `rows` adds to those in use, or None if it ran out of memory."""
+        if rows not in self.needs:
+            self._take(rows, trial=not self.exact)
+        return self.needs.get(rows)
+
+    def confirm(self, rows: int) -> int | None:
+        """Run one more trial and keep the higher figure: threads make peaks vary, and libraries add scratch."""
+        self._take(rows, trial=True)
+        return self.needs.get(rows)
+
+    def _take(self, rows: int, trial: bool) -> None:
         engine = self._engine
-        if rows in self.needs:
-            return self.needs[rows]
         try:
             piece = self._piece(rows)
             engine.prepare(piece)
-            if self.exact:
+            if not trial:
                 self.needs[rows] = engine.footprint(piece)
-                return self.needs[rows]
+                return
             self._undo.refresh()
-            if not self.needs or engine.compiles_each_size:
+            if not self.needs or (engine.compiles_each_size and rows not in self.needs):
                 self._trial(piece)  # The first run also compiles and starts threads.
-            self.needs[rows] = self._trial(piece)
+            self.needs[rows] = max(self._trial(piece), self.needs.get(rows, 0))
         except Exception as error:
             if not classify(error):
                 raise
             let_go(error)
+            self.needs.pop(rows, None)
             self.failure = error
-        return self.needs.get(rows)
 
     def _trial(self, piece: Batch) -> int:
         failure = None
@@ -74,7 +84,7 @@ class Meter:
 
     def at_most(self, rows: int) -> float:
         """A step on twice the rows needs at most twice as much, and at most what its tensors add."""
-        known = max(self.needs)
+        known = max(size for size in self.needs if size <= rows or size == min(self.needs))
         need = self.needs[known]
         if self.exact:
             return need * rows / known
@@ -88,25 +98,36 @@ def largest_fit(meter: Meter, sizes: list[int], room: Callable[[int], float]) ->
 
 def _descend(meter: Meter, sizes: list[int], room: Callable[[int], float]) -> int | None:
     """For the compiler's own figures: safe to ask for at any size, but each costs a compilation."""
-    for size in sizes:
+    for size, half in zip(sizes, [*sizes[1:], None], strict=True):
         # Half the rows need at least half as much.
-        hopeless = any(need * size / rows > room(size) for rows, need in meter.needs.items())
-        if (size == sizes[-1] or not hopeless) and (need := meter.measure(size)) is not None and need <= room(size):
+        if half and any(need * size / rows > room(size) for rows, need in meter.needs.items() if rows > size):
+            continue
+        if (need := meter.measure(size)) is None or need > room(size):
+            continue
+        if not half or need * _SCRATCH <= room(size) or backends.active().has_accelerator():
+            return size
+        # On a CPU, libraries take scratch memory that the compiler does not know of.
+        planned, real = meter.measure(half), meter.confirm(half)
+        if planned and real and need + (real - planned) * size / half <= room(size):
             return size
     return None
 
 
 def _climb(meter: Meter, sizes: list[int], room: Callable[[int], float]) -> int | None:
     """For trials, which can kill the process: never run a size that the smaller ones speak against."""
-    best = None
-    size = sizes[0]
-    while (need := meter.measure(size)) is not None and need <= room(size):
-        best = size
-        larger = [s for s in sizes if s > size]
-        sure = [s for s in larger if s <= size * _STRIDE and meter.at_most(s) <= room(s)]
+    best, size, top = None, sizes[0], sizes[-1]
+    while True:
+        need = meter.measure(size)
+        if need is not None and room(size) / _STRIDE < need <= room(size):  # The decision is close.
+            need = meter.confirm(size)
+        if need is not None and need <= room(size):
+            best = size
+        else:
+            sizes = [s for s in sizes if s < size]
+        larger = [s for s in sizes if best and s > best]
+        sure = [s for s in larger if best and s <= best * _STRIDE and meter.at_most(s) <= room(s)]
         if not sure and (not larger or meter.likely(larger[0]) > room(larger[0])):
-            break
+            return best
         size = sure[-1] if sure else larger[0]
-        if size == sizes[-1]:
+        if size == top:
             return size  # The real step is its trial.
-    return best

@@ -125,7 +125,7 @@ class Undo:
             return
         engine, state, snapshot = self._engine, self.state, self._snapshot
         damaged = engine.is_damaged()
-        engine.clean_up([] if self.exact else state.large)
+        engine.clean_up(state, self.exact)
         restored = list(zip(self._held(self.exact), point, strict=True))
         if not self.exact and snapshot and engine.mark(state.large) != self._mark:
             if damaged or not (only_if_free and snapshot.batches_since):

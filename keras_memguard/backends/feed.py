@@ -110,4 +110,11 @@ class Feed(DataAdapter):
         return itertools.repeat({Ticket(iter(self)): ()}) if self.running else iter(self)
 
     def get_torch_dataloader(self) -> Any:
-        return self
+        import torch
+
+        # A `DataLoader` draws a seed as each pass starts. Without that, Dropout would get other masks.
+        def start(_: Any) -> Iterator[Any]:
+            torch.empty((), dtype=torch.int64).random_()
+            return iter(self)
+
+        return type("Stream", (), {"__iter__": start})()

@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 from keras import ops
-from keras.src import backend as keras_backend
+from keras.src.backend.common.masking import get_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.losses import loss as keras_loss
 
@@ -142,12 +142,12 @@ def _divisor(loss: Any, y_true: Any, y_pred: Any, weights: Any, unknown: set[str
     if not isinstance(loss, keras.Loss) or type(loss).__call__ is not keras.Loss.__call__:
         unknown.add(getattr(loss, "name", type(loss).__name__))
         return None
-    masks = [keras_backend.get_keras_mask(y_pred)]
+    masks = [get_keras_mask(y_pred)]
     values = loss.call(*keras.tree.map_structure(lambda x: ops.convert_to_tensor(x, loss.dtype), (y_true, y_pred)))
     if not ops.ndim(values):
         unknown.add(loss.name)
         return None
-    masks = [mask for mask in (*masks, keras_backend.get_keras_mask(values)) if mask is not None]
+    masks = [mask for mask in (*masks, get_keras_mask(values)) if mask is not None]
     mask = ops.cast(functools.reduce(ops.logical_and, masks), "float32") if masks else None
     if loss.reduction == "mean_with_sample_weight":
         weights = keras_loss.apply_mask(weights, mask, "float32", loss.reduction)

@@ -105,6 +105,10 @@ class Backend(ABC):
     def reset_peaks(self) -> None:
         return None
 
+    def cached_on_host(self) -> int:
+        """Host memory that the allocator has taken for good, and can use again."""
+        return 0
+
     def free(self) -> None:
         """Hand back what the allocator has cached."""
         return None
@@ -367,8 +371,8 @@ class Engine(ABC):
         """Whether an unfinished step has taken variables' memory with it."""
         return False
 
-    def clean_up(self, unheld: list[Any]) -> None:
-        """Drop what a failed step has left, and make the slots that were not held writable."""
+    def clean_up(self, state: State, all_held: bool) -> None:
+        """Drop what a failed step has left, and make the state writable again."""
         return None
 
 

@@ -22,6 +22,7 @@ def _short(device: Any) -> str:
 
 class TensorFlow(Backend):
     dies_without_memory = True
+    _most_on_host = 0
 
     def engine(self, model: Any, mode: Mode, function: Any) -> Engine:
         return TensorFlowEngine(model, mode, function)
@@ -45,7 +46,16 @@ class TensorFlow(Backend):
             found.append(Device(name, info["current"], info["peak"]))
         return found
 
+    def cached_on_host(self) -> int:
+        # The CPU allocators that keep figures, such as oneDNN's, never give anything back.
+        for device in self.devices():
+            if device.name == "CPU:0":
+                self._most_on_host = max(self._most_on_host, device.peak)
+                return self._most_on_host - device.used
+        return 0
+
     def reset_peaks(self) -> None:
+        self.cached_on_host()
         for device in self.devices():
             tf.config.experimental.reset_memory_stats(device.name)
 

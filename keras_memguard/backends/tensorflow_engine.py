@@ -17,7 +17,7 @@ from tensorflow.python.framework import op_callbacks
 
 from keras_memguard.backends import anatomy
 from keras_memguard.backends.losses import rows_of, weighed
-from keras_memguard.backends.protocol import Batch, Body, Engine, Mode, run_forward
+from keras_memguard.backends.protocol import Batch, Body, Engine, Mode, State, run_forward
 from keras_memguard.backends.tensorflow_graphs import Graph, any_batch_size, any_slices
 from keras_memguard.errors import classify
 from keras_memguard.splitting import even_cuts
@@ -54,6 +54,7 @@ class TensorFlowEngine(Engine):
         self._graphs: dict[Any, Graph] = {}
         self._bodies: dict[Body, dict[Any, Any]] = {}
         self._damaged = False
+        self._stepped = False  # Since the last undo point, which holds only the values of that time.
         self._in_use: int | None = None
 
     def receive(self, args: tuple[Any, ...], count: int) -> list[Batch]:
@@ -207,10 +208,12 @@ class TensorFlowEngine(Engine):
     def _execute(self, graph: Graph, inputs: list[Any]) -> Any:
         self._in_use = self._allocated() if self._jit else None
         try:
-            return graph(inputs)
+            outputs = graph(inputs)
         except tf.errors.OpError:
             self._damaged = self._jit
             raise
+        self._stepped = True
+        return outputs
 
     def _allocated(self) -> int | None:
         try:
@@ -290,7 +293,13 @@ class TensorFlowEngine(Engine):
         key = tuple(map(id, slots))
         if key not in self.compiled:
             self.compiled[key] = Graph(read, []), slots  # Kept, so that their ids stay theirs.
-        return functools.partial(self.compiled[key][0], [])
+        graph = self.compiled[key][0]
+
+        def hold() -> list[Any]:
+            self._stepped = False
+            return graph([])
+
+        return hold
 
     def _share_on_read(self, slots: list[Any]) -> None:
         """After a sparse access a variable is copied when read, which would leave XLA free to take it."""
@@ -308,13 +317,16 @@ class TensorFlowEngine(Engine):
     def is_damaged(self) -> bool:
         return self._damaged
 
-    def clean_up(self, unheld: list[Any]) -> None:
-        # XLA has freed the variables that it took, yet they still point there: writing to one would
-        # free that memory twice, so the dead tensor is kept for good. A failure in compiling takes none.
-        now = self._allocated() if self._damaged else None
-        intact = now is not None and self._in_use is not None and now >= self._in_use
-        for slot in unheld if self._damaged and not intact else ():
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(slot.read_value()))
+    def clean_up(self, state: State, all_held: bool) -> None:
+        if self._damaged:
+            # XLA has freed the variables that it took, yet they still point there. Writing to one would
+            # free that memory twice, so its dead tensor is kept for good. Keeping a live one is a leak:
+            # XLA takes none that is held, and none at all if it fails in compiling.
+            before, now = self._in_use, self._allocated()
+            spared = before is not None and now is not None and before - now < state.large_bytes / 2
+            alive = spared or (all_held and not self._stepped)
+            for slot in state.settings + state.small + ([] if alive else state.large):
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(slot.read_value()))
         self._damaged = False
         self.model._clear_losses()
 

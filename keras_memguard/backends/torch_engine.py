@@ -12,7 +12,7 @@ from keras.src.backend.common import global_state
 
 from keras_memguard.backends import anatomy
 from keras_memguard.backends.hooks import patched
-from keras_memguard.backends.protocol import Batch, Body, Engine, Mode, run_forward
+from keras_memguard.backends.protocol import Batch, Body, Engine, Mode, State, run_forward
 
 
 def current_device() -> Any:
@@ -175,6 +175,6 @@ class TorchEngine(Engine):
     def mark(self, slots: list[Any]) -> object:
         return [slot._version for slot in slots]
 
-    def clean_up(self, unheld: list[Any]) -> None:
+    def clean_up(self, state: State, all_held: bool) -> None:
         self._drop_gradients()
         self.model._clear_losses()

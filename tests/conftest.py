@@ -1,0 +1,46 @@
+import importlib.util
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+# The capped CPU allocator needs this before TensorFlow loads. Tests of the defaults start afresh.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Compiling is most of these tests' time.
+os.environ.setdefault("MPLBACKEND", "agg")
+
+
+def pytest_collection_modifyitems(config, items):
+    """`tests/run` runs the suite once for each back end, and each test only where it means something."""
+    import keras
+
+    backend = keras.backend.backend()
+
+    def applies(item):
+        once = item.get_closest_marker("once") or isinstance(item, pytest.DoctestItem)
+        return all(backend in mark.args for mark in item.iter_markers("only")) and (not once or backend == "tensorflow")
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
+@pytest.fixture(scope="session")
+def small_device(tmp_path_factory):
+    """A TensorFlow device with little memory of its own, to copy arrays to."""
+    home = Path(importlib.util.find_spec("tensorflow").origin).parent
+    library = tmp_path_factory.mktemp("device") / "libsmall.so"
+    source = Path(__file__).with_name("small_device.c")
+    link = [f"-L{home}", "-l:libtensorflow_framework.so.2", f"-Wl,-rpath,{home}"]
+    subprocess.run(["gcc", "-O2", "-shared", "-fPIC", f"-I{home}/include", source, "-o", library, *link], check=True)
+    return str(library)
+
+
+@pytest.fixture(scope="session")
+def fake_nvml(tmp_path_factory):
+    """The folder of a stand-in for the driver's `libnvidia-ml`."""
+    library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
+    source = Path(__file__).with_name("fake_nvml.c")
+    subprocess.run(["gcc", "-shared", "-fPIC", "-Wl,-soname,libnvidia-ml.so.1", source, "-o", library], check=True)
+    return library

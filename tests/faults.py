@@ -1,0 +1,57 @@
+"""Injected failures, to cover many situations quickly. The tests marked `capped` use real ones."""
+
+import contextlib
+from unittest import mock
+
+import keras
+
+from keras_memguard import backends, planning
+
+OUT_OF_MEMORY = "OOM when allocating tensor with shape[64,64] on GPU:0 by allocator GPU_0_bfc"
+
+
+@contextlib.contextmanager
+def failing(when, error=None):
+    """Raise after each step for which `when(mode, batch)` holds: it has run, so all of it must be undone.
+
+    Yields the (mode, rows) of the steps that failed.
+    """
+    failed = []
+    backend = type(backends.active())
+    make = backend.engine
+
+    def engine(self, model, mode, function):
+        made = make(self, model, mode, function)
+        run = made.run
+
+        def run_then_fail(batch, *args):
+            result = run(batch, *args)
+            if batch is not None and when(mode, batch):
+                failed.append((mode, batch.rows))
+                raise error() if error else RuntimeError(OUT_OF_MEMORY)
+            return result
+
+        made.run = run_then_fail
+        return made
+
+    # Collecting garbage takes longer than these tests' steps.
+    with mock.patch.object(backend, "engine", engine), mock.patch.object(planning, "budget", lambda limit: None):
+        with mock.patch("keras_memguard.release.collect"):
+            yield failed
+
+
+def above(rows, modes=("train", "test", "predict"), **options):
+    return failing(lambda mode, batch: mode in modes and batch.rows > rows, **options)
+
+
+def nth(*numbers, **options):
+    """Fail the training steps with these numbers, counted from 0 with repeats."""
+    count = iter(range(10**9))
+    return failing(lambda mode, batch: mode == "train" and next(count) in numbers, **options)
+
+
+def has_nothing_of_ours(model):
+    owners = [model, *model._flatten_layers(), getattr(model, "optimizer", None), model._compile_loss]
+    attributes = [value for owner in filter(None, owners) for value in vars(owner).values()]
+    attributes = [value for value in attributes if not isinstance(value, keras.callbacks.History)]
+    return not any("keras_memguard" in str(getattr(value, "__module__", "")) for value in attributes)

@@ -1,0 +1,186 @@
+"""Nothing of ours stays behind, however a call ends and whoever makes it."""
+
+import copy
+import gc
+import os
+import pickle
+import signal
+import threading
+import time
+import weakref
+
+import faults
+import keras
+import numpy as np
+import pytest
+from children import BACKEND, finish, fresh_python
+from keras.optimizers import SGD, Adam
+from models import NOISY, assert_close, assert_same_model, mlp, table, wide, wide_data
+
+from keras_memguard import MemoryGuard, MemoryLogger, safe_evaluate, safe_fit, safe_predict, undo
+
+X, Y = table()
+QUIET = {"shuffle": False, "verbose": 0}
+
+
+def our_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("keras_memguard")]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_at_any_point():
+    """A real signal, at seeded moments of runs that are halved, validated and logged."""
+    x, y = table(64)
+    model = mlp(Adam(2**-8, use_ema=True), hidden=NOISY)
+    safe_fit(model, X, Y, 16, validation_data=(X, Y), **QUIET)
+    for delay in np.random.default_rng(0).uniform(0, 1.5, 6):
+        with pytest.raises(KeyboardInterrupt), faults.above(8, ("train",)):
+            for _ in range(5):  # Keras and Python's finalizers swallow an interrupt now and then.
+                timer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT))
+                timer.start()
+                while timer.is_alive():
+                    safe_fit(model, x, y, 16, 20, 0, [MemoryLogger()], validation_data=(x, y))
+        assert faults.has_nothing_of_ours(model)
+        assert not our_threads()
+        assert float(model.optimizer.learning_rate) == 2**-8
+        assert all(np.isfinite(weight).all() for weight in model.get_weights())
+    assert np.isfinite(model.fit(X, Y, 16, **QUIET).history["loss"][0])
+
+
+@pytest.mark.parametrize("safe", [safe_fit, safe_evaluate, safe_predict])
+def test_ctrl_c_within_a_step(safe):
+    model = mlp(Adam(use_ema=True))
+    x, y = table(2**17)  # More than one block, so that a thread is reading.
+    with faults.above(0, error=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        safe(model, *(x, y)[: 1 + (safe is not safe_predict)], verbose=0)
+    assert_same_model(model, mlp(), 0)
+    assert faults.has_nothing_of_ours(model)
+    assert not our_threads()
+
+
+def test_a_guard_is_inert_after_its_fit_has_raised():
+    model, expected = mlp(SGD(0.04)), mlp(SGD(0.01))
+    boom = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0)
+    with faults.above(4), pytest.raises(ZeroDivisionError):
+        model.fit(X, Y, 16, 2, callbacks=[MemoryGuard(), MemoryLogger(), boom], **QUIET)
+    model.fit(X, Y, 16, **QUIET)
+    expected.fit(X, Y, 4, **QUIET)
+    expected.optimizer.learning_rate = 0.04
+    expected.fit(X, Y, 16, **QUIET)
+    assert_same_model(model, expected)
+    assert faults.has_nothing_of_ours(model)
+    time.sleep(0.3)
+    assert not our_threads()
+
+
+def test_a_guard_can_be_reused_copied_and_pickled():
+    guard = MemoryGuard(lr_scaling="none")
+    with faults.above(8):
+        mlp().fit(X, Y, 16, callbacks=[guard], **QUIET)
+    first = guard.report
+    for again in (copy.deepcopy(guard), pickle.loads(pickle.dumps(guard)), guard):
+        safe_fit(mlp(), X, Y, 25, callbacks=[again], **QUIET)
+        assert (again.report.batch_size, again.options.lr_scaling) == (25, "none")
+    assert first.batch_size == 8
+
+
+def test_a_callback_list():
+    model = mlp()
+    given = keras.callbacks.CallbackList([], add_history=True, model=model, epochs=1, steps=4, verbose=0)
+    with faults.above(8):
+        assert safe_fit(model, X, Y, 16, callbacks=given, **QUIET).memguard.batch_size == 8
+    assert len(given.callbacks) == 1
+
+
+def test_no_model_is_kept_alive():
+    model = mlp("adam")
+    with faults.above(8):
+        safe_fit(model, X, Y, 16, validation_split=0.2, **QUIET)
+        safe_predict(model, X, verbose=0)
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_failure_after_a_snapshot_counts_the_lost_batches(monkeypatch, caplog):
+    monkeypatch.setattr(undo, "_STEP_SHARE", 0)
+    monkeypatch.setattr(undo, "_RUN_SHARE", 1e-9)
+    x, y = wide_data(16)
+    model, expected = (wide(SGD(rate, 0.9), False, 2**15) for rate in (0.02, 0.01))
+    with faults.nth(2):
+        report = safe_fit(model, x, y, 4, **QUIET).memguard
+    expected.fit(x[8:], y[8:], 2, **QUIET)
+    assert_same_model(model, expected)
+    assert [event.lost for event in report.events] == [2]
+    assert "2 batches lost" in caplog.text
+    assert int(model.optimizer.iterations) == 4
+
+
+@pytest.mark.only("tensorflow")
+def test_a_variable_that_keras_does_not_track_is_undone():
+    import tensorflow as tf
+
+    steps = tf.Variable(0)
+
+    class Counting(keras.Sequential):
+        def train_step(self, data):
+            steps.assign_add(tf.shape(data[1])[0])
+            return super().train_step(data)
+
+    model = Counting([keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    with faults.above(8):
+        safe_fit(model, X, Y, 16, **QUIET)
+    assert int(steps) == 50
+
+
+@pytest.mark.once
+def test_keras_tuner(tmp_path):
+    import keras_tuner
+
+    tuner = keras_tuner.GridSearch(
+        lambda hp: mlp(SGD(hp.Choice("rate", [0.04, 0.08]))), "loss", directory=tmp_path, max_consecutive_failed_trials=1
+    )
+    with faults.above(8) as failed:
+        tuner.search(X, Y, batch_size=16, callbacks=[MemoryGuard(), MemoryLogger()], **QUIET)
+    assert len(failed) == 2
+    scores = [mlp(SGD(rate)).fit(X, Y, 8, **QUIET).history["loss"][0] for rate in (0.02, 0.04)]
+    assert_close([trial.score for trial in tuner.oracle.trials.values()], scores)
+
+
+def test_scikeras():
+    from scikeras.wrappers import KerasRegressor
+
+    guard = MemoryGuard()
+    estimator = KerasRegressor(lambda: mlp(SGD(0.04)), batch_size=16, callbacks=[guard], **QUIET)
+    with faults.above(8):
+        predictions = estimator.fit(X, Y).predict(X)
+    expected = mlp(SGD(0.02))
+    expected.fit(X, Y, 8, **QUIET)
+    assert_close(predictions, expected.predict(X, verbose=0))
+    assert guard.report.batch_size == 8
+
+
+IMPORT = """
+import logging, sys, threading, warnings
+if sys.argv[1] != "tensorflow":
+    sys.modules["tensorflow"] = None
+import keras, numpy as np
+def settings():
+    return dict(__import__("os").environ), warnings.filters[:], logging.root.handlers[:], threading.active_count()
+before, modules = settings(), set(sys.modules)
+import keras_memguard
+assert settings() == before
+assert not {"tensorflow", "jax", "torch", "pynvml", "matplotlib"} & (set(sys.modules) - modules)
+if sys.argv[1] == "tensorflow":
+    import tensorflow as tf
+    tf.config.set_visible_devices([], "GPU"), tf.config.threading.set_inter_op_parallelism_threads(1)  # Not started.
+model = keras.Sequential([keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+print(keras_memguard.safe_fit(model, np.ones((9, 2)), np.ones(9), verbose=0).memguard.streamed)
+"""
+
+
+def test_importing_changes_nothing_and_other_back_ends_need_no_tensorflow():
+    assert finish(fresh_python(IMPORT, BACKEND)) == "True\n"
