@@ -14,6 +14,7 @@ import psutil
 
 BACKEND = keras.backend.backend()
 MIB = 2**20
+TIMEOUT = int(os.environ.get("CHILD_TIMEOUT", 300))  # Seconds.
 
 # Children are forked from a process that has imported the frameworks and has not yet used them.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -36,7 +37,7 @@ class Child:
         self.process.start()
         theirs.close()
 
-    def result(self, timeout=400):
+    def result(self, timeout=TIMEOUT):
         try:
             assert self._pipe.poll(timeout), "The child hangs."
             succeeded, value = self._pipe.recv()
@@ -63,7 +64,7 @@ def fresh_python(code, *args, unset=(), **env):
     return subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
-def finish(process, timeout=400):
+def finish(process, timeout=TIMEOUT):
     out, err = process.communicate(timeout=timeout)
     assert process.returncode == 0, out + err
     return out

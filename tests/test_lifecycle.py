@@ -1,10 +1,12 @@
 """Nothing of ours stays behind, however a call ends and whoever makes it."""
 
+import contextlib
 import copy
 import gc
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -15,7 +17,7 @@ import numpy as np
 import pytest
 from children import BACKEND, finish, fresh_python
 from keras.optimizers import SGD, Adam
-from models import NOISY, assert_close, assert_same_model, mlp, table, wide, wide_data
+from models import NOISY, assert_close, assert_same_model, mlp, table, values, wide, wide_data
 
 from keras_memguard import MemoryGuard, MemoryLogger, safe_evaluate, safe_fit, safe_predict, undo
 
@@ -27,23 +29,41 @@ def our_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("keras_memguard")]
 
 
+def interrupted_at(number, call):
+    """Send SIGINT as the function call of that number starts. Returns the calls that were made."""
+    count = 0
+
+    def watch(frame, event, _):
+        nonlocal count
+        count += event == "call"
+        if count == number:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    with contextlib.suppress(KeyboardInterrupt):
+        sys.setprofile(watch)
+        try:
+            call()
+        finally:
+            sys.setprofile(None)
+    return count
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_any_point():
-    """A real signal, at seeded moments of runs that are halved, validated and logged."""
-    x, y = table(64)
     model = mlp(Adam(2**-8, use_ema=True), hidden=NOISY)
-    safe_fit(model, X, Y, 16, validation_data=(X, Y), **QUIET)
-    for delay in np.random.default_rng(0).uniform(0, 1.5, 6):
-        with pytest.raises(KeyboardInterrupt), faults.above(8, ("train",)):
-            for _ in range(5):  # Keras and Python's finalizers swallow an interrupt now and then.
-                timer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT))
-                timer.start()
-                while timer.is_alive():
-                    safe_fit(model, x, y, 16, 20, 0, [MemoryLogger()], validation_data=(x, y))
-        assert faults.has_nothing_of_ours(model)
-        assert not our_threads()
+
+    def fit():
+        safe_fit(model, X[:32], Y[:32], 16, 2, 0, [MemoryLogger()], validation_data=(X[:16], Y[:16]))
+
+    fit()
+    for number in np.random.default_rng(0).integers(1, interrupted_at(-1, fit), int(os.environ.get("N_POINTS", 30))):
+        interrupted_at(number, fit)
+        assert faults.has_nothing_of_ours(model), number
+        assert not our_threads(), number
         assert float(model.optimizer.learning_rate) == 2**-8
-        assert all(np.isfinite(weight).all() for weight in model.get_weights())
+        everything = model.variables + model.optimizer.variables + model.metrics_variables
+        assert all(np.isfinite(value).all() for value in values(everything)), number
     assert np.isfinite(model.fit(X, Y, 16, **QUIET).history["loss"][0])
 
 

@@ -82,6 +82,8 @@ class JaxEngine(Engine):
 
     def receive(self, args: tuple[Any, ...], count: int) -> list[Batch]:
         self._state, iterator = args
+        # Keras keeps copies of the lists to write back, which would miss what happens before an error.
+        vars(self.model)["_jax_state"] = dict(zip(GROUPS[self.mode], self._state, strict=True))
         first = next(iterator)
         if (ticket := Ticket.of(first)) is not None:
             items = list(itertools.islice(ticket.batches, count))
@@ -279,7 +281,6 @@ class JaxEngine(Engine):
 
     def write(self, slot: Any, value: Any) -> None:
         if not isinstance(value, jax.Array):
-            self._state[slot.group][slot.position] = None
             value = jax.numpy.array(value) if self._mesh is None else self._put(self._replicated, np.array(value))
         self._state[slot.group][slot.position] = value
 

@@ -347,7 +347,7 @@ def _loop(step: Graph, *stacked: Any) -> Any:
 
 @contextlib.contextmanager
 def _counting(sizes: list[int]) -> Iterator[None]:
-    def count(op_type: Any, inputs: Any, attrs: Any, outputs: Any, **_: Any) -> None:
+    def count(op_type: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:
         if op_type not in ("ReadVariableOp", b"ReadVariableOp"):
             sizes.extend((x.shape.num_elements() or 0) * x.dtype.size for x in outputs or ())
 

@@ -1,0 +1,197 @@
+"""Several devices, and several processes on 127.0.0.1."""
+
+import os
+import socket
+
+import children
+import faults
+import keras
+import numpy as np
+import pytest
+import zoo
+from children import BACKEND, Child, in_child
+from keras import layers
+from keras.optimizers import SGD, Adam
+from models import assert_close, mlp, table, values, wide, wide_data
+from test_accumulation import tagger
+
+from keras_memguard import MemoryLogger, is_out_of_memory, safe_evaluate, safe_fit, safe_predict
+
+pytestmark = pytest.mark.capped
+only = pytest.mark.only
+QUIET = {"shuffle": False, "verbose": 0}
+
+
+def two_devices():
+    """The scope to make models in."""
+    if BACKEND == "jax":
+        import jax
+
+        jax.config.update("jax_num_cpu_devices", 2)
+        return keras.distribution.DataParallel().scope
+    import tensorflow as tf
+
+    halves = [tf.config.LogicalDeviceConfiguration()] * 2
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], halves)
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope
+
+
+def volumes(side, rate=0.02):
+    def dice(y_true, y_pred):
+        return 2 * keras.ops.sum(y_true * y_pred) / (keras.ops.sum(y_true + y_pred) + 1)
+
+    def make():
+        inputs = keras.Input((side, side, side, 1))
+        skip = layers.Dense(4, "tanh")(layers.Dense(128, "relu")(inputs))
+        deep = layers.UpSampling3D()(layers.Conv3D(1, 2, 2)(skip))
+        return keras.Model(inputs, layers.Dense(1, "sigmoid")(layers.Concatenate()([skip, deep])))
+
+    x = np.random.default_rng(0).random((2, side, side, side, 1), "float32")
+    return zoo.compiled(make, SGD(rate), "binary_crossentropy", metrics=[dice]), x, x.round()
+
+
+def segment(side, fit, folder):
+    children.cap(48)
+    with two_devices()():
+        model, x, y = volumes(side)
+    callbacks = [keras.callbacks.CSVLogger(folder / "log.csv"), keras.callbacks.ModelCheckpoint(folder / "model.keras")]
+    try:
+        history = fit(model, x, y, 1, 2, validation_data=(x, y), callbacks=callbacks, **QUIET)
+    except Exception as error:
+        return is_out_of_memory(error), getattr(error, "__notes__", [""])[-1]
+    assert fit is not safe_fit or history.memguard.streamed
+    return model.get_weights(), history.history
+
+
+@only("tensorflow")
+def test_volumes_one_at_a_time_under_mirrored_strategy(tmp_path):
+    (tmp_path / "plain").mkdir()
+    too_large, plain = Child(segment, 48, safe_fit, tmp_path), Child(segment, 8, keras.Model.fit, tmp_path / "plain")
+    assert_close(in_child(segment, 8, safe_fit, tmp_path), plain.result())
+    is_oom, note = too_large.result()
+    assert is_oom and "Even a batch of 1 does not fit" in note
+    assert "Nor would more GPUs" in note and "One sample is too large" in note
+
+
+def halve_on_two_devices(size):
+    """With `size`, by hand. Otherwise under a cap that is found by failing."""
+    if BACKEND == "tensorflow" and not size:
+        children.cap(48)
+    scope, (x, y) = two_devices(), wide_data(1024 + 64)
+    asked = 512 if BACKEND == "tensorflow" else 1024
+    with scope():
+        if BACKEND == "jax" and not size:
+            children.cap(130)
+        model = wide(Adam(2**-8 * ((size or asked) / asked) ** 0.5))
+        children.blind()
+        history = model.fit(x, y, size, **QUIET) if size else safe_fit(model, x, y, asked, **QUIET)
+    return values(model.weights), history.history, size or history.memguard.batch_size
+
+
+@only("tensorflow", "jax")
+def test_halving_on_two_devices_equals_the_run_made_by_hand():
+    *results, size = in_child(halve_on_two_devices, None)
+    assert size < 512 + (BACKEND == "jax")
+    assert_close(results, in_child(halve_on_two_devices, size)[:2])
+
+
+def accumulate_on_two_devices():
+    def run(fit, evaluate, predict):
+        keras.utils.set_random_seed(0)
+        model, data = tagger(layers.Identity())
+        history = fit(model, **data, batch_size=100, **QUIET).history
+        scores = evaluate(model, **data, batch_size=100, verbose=0)
+        return model.get_weights(), history["loss"], scores[0], predict(model, data["x"], 100, verbose=0)
+
+    with two_devices()():
+        with faults.above(30):
+            ours = run(lambda *args, **kwargs: safe_fit(*args, on_oom="accumulate", **kwargs), safe_evaluate, safe_predict)
+        assert_close(ours, run(keras.Model.fit, keras.Model.evaluate, keras.Model.predict))
+
+
+@only("tensorflow", "jax")
+@pytest.mark.slow
+def test_accumulating_evaluating_and_predicting_on_two_devices():
+    in_child(accumulate_on_two_devices)
+
+
+def piece_sizes():
+    import tensorflow as tf
+
+    (x, y), seen = table(33), []
+    with two_devices()():
+        model = mlp()
+        with faults.failing(lambda mode, batch: batch.rows > 8 or seen.append(batch.rows)):
+            safe_fit(model, tf.data.Dataset.from_tensor_slices((x, y)).batch(24), **QUIET)
+    return seen
+
+
+@only("tensorflow")
+def test_no_replica_gets_an_empty_piece():
+    assert in_child(piece_sizes) == [6, 6, 6, 6, 6, 3]
+
+
+@only("jax")
+def test_model_parallel_is_refused():
+    mesh = keras.distribution.DeviceMesh((1, 1), ["batch", "model"], keras.distribution.list_devices())
+    with keras.distribution.ModelParallel(layout_map=keras.distribution.LayoutMap(mesh)).scope():
+        with pytest.raises(ValueError, match="ModelParallel"):
+            safe_fit(mlp(), *table())
+
+
+def process(rank, port, megabytes, folder, options):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    keras.utils.set_random_seed(0)
+    keras.distribution.initialize(f"127.0.0.1:{port}", 2, rank)
+    keras.distribution.set_distribution(keras.distribution.DataParallel())
+    children.return_freed_memory()
+    safe_fit(wide(), *wide_data(8), 4, verbose=0)
+    model, (x, y) = wide(SGD(0.04), noisy=False), wide_data(2048 + 65)
+    late = options.pop("late", False)
+    callbacks = [MemoryLogger(folder / "memory.jsonl")]
+    if rank and late:
+        callbacks.append(keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: children.limit_data(megabytes)))
+    elif rank:
+        children.limit_data(megabytes)
+    try:
+        history = safe_fit(model, x, y, 2048, 1 + late, callbacks=callbacks, **QUIET, **options)
+    except Exception as error:
+        return "\n".join([repr(error), *getattr(error, "__notes__", [])])
+    return model.get_weights(), history.memguard.batch_size, safe_predict(model, x[:5], verbose=0), history.history["loss"]
+
+
+def two_processes(megabytes, folder, **options):
+    """Only the second is capped."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    pair = [Child(process, rank, port, megabytes, folder, options) for rank in range(2)]
+    return [child.result() for child in pair]
+
+
+@only("jax", "torch")
+@pytest.mark.parametrize("on_oom", ["halve", "accumulate"])
+def test_two_processes_agree_on_a_size(on_oom, tmp_path):
+    first, second = two_processes(130, tmp_path, on_oom=on_oom)
+    assert not isinstance(first, str), (first, second)
+    assert_close(first, second, 0)
+    size = first[1]
+    assert size < 2048
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["memory.1.jsonl", "memory.jsonl"]
+    x, y = wide_data(2048 + 65)
+    step = size if on_oom == "halve" else 2048
+    model = wide(SGD(0.04 * step / 2048), noisy=False)
+    model.fit(x[:2048], y[:2048], step, **QUIET)
+    # JAX deals out 64 of the last 65 rows, then computes the odd one everywhere. torch deals 33 and 32.
+    halves = np.where(np.arange(65) % 2, 65 / 64, 65 / 66)
+    model.fit(x[2048:], y[2048:], **QUIET, **({"batch_size": 64} if BACKEND == "jax" else {"batch_size": 65, "sample_weight": halves}))
+    assert_close(first[0], model.get_weights())
+    assert_close(first[2], model.predict(x[:5], verbose=0))
+
+
+@only("jax", "torch")
+@pytest.mark.parametrize("options", [{"min_batch_size": 2048}, {"late": True}], ids=["foreseen", "in a collective"])
+def test_when_one_process_cannot_go_on_both_end(options, tmp_path):
+    first, second = two_processes(90, tmp_path, **options)
+    assert "Another process" in first
+    assert "keras_memguard: A batch of 2048 does not fit" in second
