@@ -70,7 +70,11 @@ def measured(name):
     (model, x, y), marks = build(name), []
     watch = keras.callbacks.LambdaCallback(on_epoch_begin=start, on_epoch_end=lambda *_: marks.append(high_water()))
     model.fit(x, y, len(x), epochs=4, verbose=0, callbacks=[watch])
-    return marks[-1] - marks[0] + sum(keras.ops.convert_to_numpy(v).nbytes for v in model.weights + model.optimizer.variables)
+    return (
+        marks[-1]
+        - marks[0]
+        + sum(keras.ops.convert_to_numpy(v).nbytes for v in model.weights + model.optimizer.variables)
+    )
 
 
 def compare(backend):
@@ -79,14 +83,19 @@ def compare(backend):
     with context.Pool(1, maxtasksperchild=1) as pool:
         for name, size in BATCH_SIZES.items():
             ours, truth = pool.apply(estimated, [name]) / 2**20, pool.apply(measured, [name]) / 2**20
-            print(f"| {backend} | {name} | {size} | {ours:.0f} | {truth:.0f} | {ours / truth - 1:+.0%} |", flush=True)
+            print(
+                f"| {backend} | {name} | {size} | {ours:.0f} | {truth:.0f} | {ours / truth - 1:+.0%} |", flush=True
+            )
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--here"]:
         compare(os.environ["KERAS_BACKEND"])
     else:
-        print("| Back end | Model | Batch | Estimate (MiB) | Measured (MiB) | Error |\n" + "| --- " * 6 + "|", flush=True)
+        print(
+            "| Back end | Model | Batch | Estimate (MiB) | Measured (MiB) | Error |\n" + "| --- " * 6 + "|",
+            flush=True,
+        )
         for backend in sys.argv[1:] or ["tensorflow", "jax", "torch"]:
             env = os.environ | {"KERAS_BACKEND": backend, "TF_CPP_MIN_LOG_LEVEL": "3"}
             subprocess.run([sys.executable, __file__, "--here"], env=env, check=True)

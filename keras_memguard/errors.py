@@ -18,7 +18,7 @@ _RULES: tuple[tuple[Kind | None, str], ...] = (
     (
         None,
         r"no space left|not enough space|disk (quota|is full|full)|too many open files|quota (exceeded|limit)"
-        r"|message larger than max|shared memory|too many resources requested",
+        r"|message larger than max|shared memory|too many resources requested|static tls",
     ),
     ("transfer", r"dst tensor is not initiali[sz]ed"),
     (
@@ -31,7 +31,7 @@ _RULES: tuple[tuple[Kind | None, str], ...] = (
     (
         "host",
         r"cpuallocator|bad_alloc|bad allocation|unable to allocate [\d.]+ \w+ for an array"
-        r"|cannot allocate memory(?! in static tls)|by allocator (mkl)?cpu|\bmemoryerror\b"
+        r"|cannot allocate memory|by allocator (mkl)?cpu|\bmemoryerror\b"
         r"|paging file is too small|out of host memory|error_out_of_host_memory",
     ),
     (

@@ -65,7 +65,10 @@ def fresh_python(code, *args, unset=(), **env):
 
 
 def finish(process, timeout=TIMEOUT):
-    out, err = process.communicate(timeout=timeout)
+    try:
+        out, err = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
     assert process.returncode == 0, out + err
     return out
 
@@ -126,7 +129,11 @@ def count_failures():
 
 
 def ballast(megabytes):
-    return keras.ops.ones((megabytes * 256, 1024)) + 1 if megabytes < 16 else [ballast(8) for _ in range(megabytes // 8)]
+    return (
+        keras.ops.ones((megabytes * 256, 1024)) + 1
+        if megabytes < 16
+        else [ballast(8) for _ in range(megabytes // 8)]
+    )
 
 
 def high_water():

@@ -20,7 +20,9 @@ def pytest_collection_modifyitems(config, items):
 
     def applies(item):
         once = item.get_closest_marker("once") or isinstance(item, pytest.DoctestItem)
-        return all(backend in mark.args for mark in item.iter_markers("only")) and (not once or backend == "tensorflow")
+        return all(backend in mark.args for mark in item.iter_markers("only")) and (
+            not once or backend == "tensorflow"
+        )
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)
@@ -33,7 +35,9 @@ def small_device(tmp_path_factory):
     library = tmp_path_factory.mktemp("device") / "libsmall.so"
     source = Path(__file__).with_name("small_device.c")
     link = [f"-L{home}", "-l:libtensorflow_framework.so.2", f"-Wl,-rpath,{home}"]
-    subprocess.run(["gcc", "-O2", "-shared", "-fPIC", f"-I{home}/include", source, "-o", library, *link], check=True)
+    subprocess.run(
+        ["gcc", "-O2", "-shared", "-fPIC", f"-I{home}/include", source, "-o", library, *link], check=True
+    )
     return str(library)
 
 

@@ -35,9 +35,10 @@ def failing(when, error=None):
         return made
 
     # Collecting garbage takes longer than these tests' steps.
-    with mock.patch.object(backend, "engine", engine), mock.patch.object(planning, "budget", lambda limit: None):
-        with mock.patch("keras_memguard.release.collect"):
-            yield failed
+    no_collecting = mock.patch("keras_memguard.release.collect")
+    no_limit = mock.patch.object(planning, "budget", lambda limit: None)
+    with mock.patch.object(backend, "engine", engine), no_limit, no_collecting:
+        yield failed
 
 
 def above(rows, modes=("train", "test", "predict"), **options):

@@ -14,7 +14,9 @@ def table(rows=50, columns=4, seed=0):
 
 def mlp(optimizer="sgd", loss="mse", hidden=(), **options):
     keras.utils.set_random_seed(0)
-    model = keras.Sequential([keras.Input((4,)), layers.Dense(8, "tanh"), *(make() for make in hidden), layers.Dense(1)])
+    model = keras.Sequential(
+        [keras.Input((4,)), layers.Dense(8, "tanh"), *(make() for make in hidden), layers.Dense(1)]
+    )
     model.compile(optimizer, loss, **options)
     return model
 

@@ -40,7 +40,11 @@ def tagger(hungry):
     tokens = keras.Input((8,), dtype="int32")
     masked = hungry(layers.Embedding(9, 4, mask_zero=True)(tokens))
     unmasked = layers.Dense(4)(layers.Embedding(9, 2)(tokens))
-    outputs = [layers.Dense(9, name="a")(masked), layers.Dense(9, name="b")(unmasked), layers.Dense(9, name="c")(masked)]
+    outputs = [
+        layers.Dense(9, name="a")(masked),
+        layers.Dense(9, name="b")(unmasked),
+        layers.Dense(9, name="c")(masked),
+    ]
     model = keras.Model(tokens, [*outputs, layers.Dense(9, name="d")(unmasked)])
     loss = losses.SparseCategoricalCrossentropy
     options = [{}, {"ignore_class": 0}, {"reduction": "mean_with_sample_weight"}, {"reduction": "sum"}]
@@ -63,7 +67,9 @@ def classifier(hungry):
     unused.add_weight(shape=(2,))
     unused.built, model.unused = True, unused
     adam = AdamW(schedules.CosineDecay(0.02, 6), weight_decay=0.3, clipvalue=0.1, use_ema=True, ema_momentum=0.5)
-    model.compile(keras.optimizers.LossScaleOptimizer(adam), "sparse_categorical_crossentropy", metrics=["accuracy"])
+    model.compile(
+        keras.optimizers.LossScaleOptimizer(adam), "sparse_categorical_crossentropy", metrics=["accuracy"]
+    )
     return model, {"x": X, "y": LABELS, "class_weight": {0: 3.0, 2: 0.3}}
 
 
@@ -87,7 +93,9 @@ def train(make, capped):
 
 @pytest.mark.capped
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
-@pytest.mark.parametrize("make", [tagger, classifier, pytest.param(unreduced, marks=pytest.mark.only("tensorflow"))])
+@pytest.mark.parametrize(
+    "make", [tagger, classifier, pytest.param(unreduced, marks=pytest.mark.only("tensorflow"))]
+)
 def test_equals_the_whole_batch_under_a_real_cap(make):
     state, history, report = in_child(train, make, True)
     assert report.batch_size < SIZE
@@ -128,7 +136,11 @@ def test_what_cannot_be_exact_is_said_once_and_batch_norm_keeps_its_pace(caplog)
 
 @pytest.mark.parametrize(
     ("make", "reason"),
-    [(zoo.vae, "`train_step` of its own"), (lambda: mlp(loss="dice"), "'dice'"), (lambda: mlp(loss=losses.Tversky()), "tversky")],
+    [
+        (zoo.vae, "`train_step` of its own"),
+        (lambda: mlp(loss="dice"), "'dice'"),
+        (lambda: mlp(loss=losses.Tversky()), "tversky"),
+    ],
 )
 def test_what_does_not_add_up_is_refused_before_training(make, reason):
     model = make()

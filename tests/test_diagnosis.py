@@ -28,7 +28,11 @@ def note_of(call):
 
 def huge_layer():
     children.cap(150 if BACKEND == "tensorflow" else 330)
-    stack = [keras.Input((64, 64, 1)), layers.Flatten(), layers.Dense(2048 if BACKEND == "tensorflow" else 4096, name="<huge>")]
+    stack = [
+        keras.Input((64, 64, 1)),
+        layers.Flatten(),
+        layers.Dense(2048 if BACKEND == "tensorflow" else 4096, name="huge"),
+    ]
     model = zoo.compiled(lambda: keras.Sequential([*stack, layers.Dense(1)]), "adam", "mse")
     held = children.ballast(64) if BACKEND == "tensorflow" else children.limit_data(100)
     failures, x, y = children.count_failures(), np.ones((64, 64, 64, 1), "float32"), np.ones(64)
@@ -43,7 +47,7 @@ def test_a_layer_too_large_for_its_optimizer_state():
     assert is_oom and failures <= 2
     assert "smaller batch cannot help" in note
     assert "Adam keeps two copies of every weight as optimizer state" in note
-    assert "The largest layer is '<huge>'" in note and "after a Flatten" in note
+    assert "The largest layer is 'huge'" in note and "after a Flatten" in note
     assert "One sample is too large" not in note
 
 
@@ -62,7 +66,9 @@ def test_another_process_holds_the_card(fake_nvml):
 
 def histograms(folder):
     children.cap(100)
-    model = zoo.compiled(lambda: keras.Sequential([keras.Input((4,)), layers.Dense(2**17), layers.Dense(1)]), "sgd", "mse")
+    model = zoo.compiled(
+        lambda: keras.Sequential([keras.Input((4,)), layers.Dense(2**17), layers.Dense(1)]), "sgd", "mse"
+    )
     failures, board = children.count_failures(), keras.callbacks.TensorBoard(folder, histogram_freq=1)
     return note_of(lambda: safe_fit(model, *table(4), 2, callbacks=[board], **QUIET)), len(failures)
 
@@ -92,8 +98,8 @@ def test_memory_held_by_from_tensor_slices_is_named():
 def notebook(cure):
     """A cell fails, and the notebook keeps its traceback."""
     children.cap(64 if BACKEND == "tensorflow" else 128)
-    model, size = wide(noisy=False, run_eagerly=True), 128 if BACKEND == "tensorflow" else 256
-    x, y = wide_data(size * 3)
+    model, size = wide(noisy=False, run_eagerly=True), 256 if BACKEND == "tensorflow" else 384
+    x, y = wide_data(size * 2)
 
     def cell(rows):
         try:
@@ -103,7 +109,7 @@ def notebook(cure):
             sys.last_value = error
             return False
 
-    assert cell(size) and not cell(size * 3)
+    assert cell(size) and not cell(size * 2)
     if cure == "safe_fit":
         return safe_fit(model, x[:size], y[:size], size, **QUIET).memguard.events == []
     if cure == "release_memory":

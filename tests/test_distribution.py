@@ -54,7 +54,10 @@ def segment(side, fit, folder):
     children.cap(48)
     with two_devices()():
         model, x, y = volumes(side)
-    callbacks = [keras.callbacks.CSVLogger(folder / "log.csv"), keras.callbacks.ModelCheckpoint(folder / "model.keras")]
+    callbacks = [
+        keras.callbacks.CSVLogger(folder / "log.csv"),
+        keras.callbacks.ModelCheckpoint(folder / "model.keras"),
+    ]
     try:
         history = fit(model, x, y, 1, 2, validation_data=(x, y), callbacks=callbacks, **QUIET)
     except Exception as error:
@@ -66,7 +69,10 @@ def segment(side, fit, folder):
 @only("tensorflow")
 def test_volumes_one_at_a_time_under_mirrored_strategy(tmp_path):
     (tmp_path / "plain").mkdir()
-    too_large, plain = Child(segment, 48, safe_fit, tmp_path), Child(segment, 8, keras.Model.fit, tmp_path / "plain")
+    too_large, plain = (
+        Child(segment, 48, safe_fit, tmp_path),
+        Child(segment, 8, keras.Model.fit, tmp_path / "plain"),
+    )
     assert_close(in_child(segment, 8, safe_fit, tmp_path), plain.result())
     is_oom, note = too_large.result()
     assert is_oom and "Even a batch of 1 does not fit" in note
@@ -105,7 +111,9 @@ def accumulate_on_two_devices():
 
     with two_devices()():
         with faults.above(30):
-            ours = run(lambda *args, **kwargs: safe_fit(*args, on_oom="accumulate", **kwargs), safe_evaluate, safe_predict)
+            ours = run(
+                lambda *args, **kwargs: safe_fit(*args, on_oom="accumulate", **kwargs), safe_evaluate, safe_predict
+            )
         assert_close(ours, run(keras.Model.fit, keras.Model.evaluate, keras.Model.predict))
 
 
@@ -134,9 +142,9 @@ def test_no_replica_gets_an_empty_piece():
 @only("jax")
 def test_model_parallel_is_refused():
     mesh = keras.distribution.DeviceMesh((1, 1), ["batch", "model"], keras.distribution.list_devices())
-    with keras.distribution.ModelParallel(layout_map=keras.distribution.LayoutMap(mesh)).scope():
-        with pytest.raises(ValueError, match="ModelParallel"):
-            safe_fit(mlp(), *table())
+    sharded = keras.distribution.ModelParallel(layout_map=keras.distribution.LayoutMap(mesh))
+    with sharded.scope(), pytest.raises(ValueError, match="ModelParallel"):
+        safe_fit(mlp(), *table())
 
 
 def process(rank, port, megabytes, folder, options):
@@ -157,7 +165,12 @@ def process(rank, port, megabytes, folder, options):
         history = safe_fit(model, x, y, 2048, 1 + late, callbacks=callbacks, **QUIET, **options)
     except Exception as error:
         return "\n".join([repr(error), *getattr(error, "__notes__", [])])
-    return model.get_weights(), history.memguard.batch_size, safe_predict(model, x[:5], verbose=0), history.history["loss"]
+    return (
+        model.get_weights(),
+        history.memguard.batch_size,
+        safe_predict(model, x[:5], verbose=0),
+        history.history["loss"],
+    )
 
 
 def two_processes(megabytes, folder, **options):
@@ -184,7 +197,12 @@ def test_two_processes_agree_on_a_size(on_oom, tmp_path):
     model.fit(x[:2048], y[:2048], step, **QUIET)
     # JAX deals out 64 of the last 65 rows, then computes the odd one everywhere. torch deals 33 and 32.
     halves = np.where(np.arange(65) % 2, 65 / 64, 65 / 66)
-    model.fit(x[2048:], y[2048:], **QUIET, **({"batch_size": 64} if BACKEND == "jax" else {"batch_size": 65, "sample_weight": halves}))
+    model.fit(
+        x[2048:],
+        y[2048:],
+        **QUIET,
+        **({"batch_size": 64} if BACKEND == "jax" else {"batch_size": 65, "sample_weight": halves}),
+    )
     assert_close(first[0], model.get_weights())
     assert_close(first[2], model.predict(x[:5], verbose=0))
 

@@ -48,8 +48,12 @@ def summed():
         ),
         pytest.param(lambda: zoo.mixed(SGD(2**-4)), lambda: zoo.mixed(SGD(2**-6)), {}, id="mixed_float16"),
         pytest.param(
-            lambda: zoo.compiled(lambda: zoo.Chain(layers.Dense(3), *(f() for f in NOISY)), Adam(0.02), "mse", run_eagerly=True),
-            lambda: zoo.compiled(lambda: zoo.Chain(layers.Dense(3), *(f() for f in NOISY)), Adam(0.02), "mse", run_eagerly=True),
+            lambda: zoo.compiled(
+                lambda: zoo.Chain(layers.Dense(3), *(f() for f in NOISY)), Adam(0.02), "mse", run_eagerly=True
+            ),
+            lambda: zoo.compiled(
+                lambda: zoo.Chain(layers.Dense(3), *(f() for f in NOISY)), Adam(0.02), "mse", run_eagerly=True
+            ),
             {"lr_scaling": "none"},
             id="unbuilt and eager",
         ),

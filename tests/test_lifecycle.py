@@ -57,7 +57,9 @@ def test_ctrl_c_at_any_point():
         safe_fit(model, X[:32], Y[:32], 16, 2, 0, [MemoryLogger()], validation_data=(X[:16], Y[:16]))
 
     fit()
-    for number in np.random.default_rng(0).integers(1, interrupted_at(-1, fit), int(os.environ.get("N_POINTS", 30))):
+    for number in np.random.default_rng(0).integers(
+        1, interrupted_at(-1, fit), int(os.environ.get("N_POINTS", 30))
+    ):
         interrupted_at(number, fit)
         assert faults.has_nothing_of_ours(model), number
         assert not our_threads(), number
@@ -160,7 +162,10 @@ def test_keras_tuner(tmp_path):
     import keras_tuner
 
     tuner = keras_tuner.GridSearch(
-        lambda hp: mlp(SGD(hp.Choice("rate", [0.04, 0.08]))), "loss", directory=tmp_path, max_consecutive_failed_trials=1
+        lambda hp: mlp(SGD(hp.Choice("rate", [0.04, 0.08]))),
+        "loss",
+        directory=tmp_path,
+        max_consecutive_failed_trials=1,
     )
     with faults.above(8) as failed:
         tuner.search(X, Y, batch_size=16, callbacks=[MemoryGuard(), MemoryLogger()], **QUIET)
@@ -195,7 +200,7 @@ assert settings() == before
 assert not {"tensorflow", "jax", "torch", "pynvml", "matplotlib"} & (set(sys.modules) - modules)
 if sys.argv[1] == "tensorflow":
     import tensorflow as tf
-    tf.config.set_visible_devices([], "GPU"), tf.config.threading.set_inter_op_parallelism_threads(1)  # Not started.
+    tf.config.threading.set_inter_op_parallelism_threads(1)  # Raises once TensorFlow has started.
 model = keras.Sequential([keras.layers.Dense(1)])
 model.compile("sgd", "mse")
 print(keras_memguard.safe_fit(model, np.ones((9, 2)), np.ones(9), verbose=0).memguard.streamed)

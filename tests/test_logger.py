@@ -34,7 +34,7 @@ def spike():
     """In one step of the third epoch, after a higher peak before training."""
     np.ones(600 * MIB, "uint8")
     model, steps = mlp(), iter(range(99))
-    spiking = Lambda(on_train_batch_begin=lambda *_: next(steps) == 5 and np.ones(400 * MIB, "uint8").sum())
+    spiking = Lambda(on_train_batch_begin=lambda *_, **__: next(steps) == 5 and np.ones(400 * MIB, "uint8").sum())
     history = safe_fit(model, X, Y, 25, 5, 0, [spiking, MemoryLogger()])
     return history.history, history.memguard.memory
 
@@ -79,7 +79,11 @@ def test_worker_processes_count():
 
 @once
 def test_the_keys_reach_csv_tensorboard_and_the_progress_bar_in_any_order(tmp_path, capsys):
-    callbacks = [keras.callbacks.CSVLogger(tmp_path / "log.csv"), keras.callbacks.TensorBoard(tmp_path), MemoryLogger()]
+    callbacks = [
+        keras.callbacks.CSVLogger(tmp_path / "log.csv"),
+        keras.callbacks.TensorBoard(tmp_path),
+        MemoryLogger(),
+    ]
     history = safe_fit(mlp(), X, Y, epochs=2, callbacks=callbacks).history
     rows = list(csv.DictReader((tmp_path / "log.csv").read_text().splitlines()))
     assert [float(row["host_peak_mb"]) for row in rows] == history["host_peak_mb"]
@@ -91,7 +95,9 @@ def test_the_keys_reach_csv_tensorboard_and_the_progress_bar_in_any_order(tmp_pa
 def leak(fit, cyclic=False):
     children.warm_up()
     kept, warned, epochs, model = [], [], [], mlp()
-    logging.getLogger("keras_memguard").addFilter(lambda record: warned.append((len(epochs) + 1, record.getMessage())))
+    logging.getLogger("keras_memguard").addFilter(
+        lambda record: warned.append((len(epochs) + 1, record.getMessage()))
+    )
 
     def grow(epoch, logs):
         block = [np.ones(60 * MIB, "uint8")]
@@ -124,7 +130,11 @@ def test_a_leak_is_warned_of_early_and_stopped_in_time():
 
 def healthy():
     def stack(shape, *hidden, optimizer="adam"):
-        model = zoo.compiled(lambda: keras.Sequential([keras.Input(shape), *hidden, layers.Flatten(), layers.Dense(1)]), optimizer, "mse")
+        model = zoo.compiled(
+            lambda: keras.Sequential([keras.Input(shape), *hidden, layers.Flatten(), layers.Dense(1)]),
+            optimizer,
+            "mse",
+        )
         return model, np.ones((50, *shape), "float32"), Y
 
     runs = [
@@ -139,7 +149,9 @@ def healthy():
         stack((512,), layers.Dense(2048), optimizer="sgd"),
         stack((64, 8), layers.Conv1D(32, 3), layers.LayerNormalization(), optimizer="rmsprop"),
     ]
-    return [safe_fit(model, x, y, epochs=15, verbose=0, validation_split=0.2).memguard.events for model, x, y in runs]
+    return [
+        safe_fit(model, x, y, epochs=15, verbose=0, validation_split=0.2).memguard.events for model, x, y in runs
+    ]
 
 
 @pytest.mark.slow

@@ -52,7 +52,9 @@ def logged(library, cards, path):
     report = safe_fit(mlp(), *table(), verbose=0, callbacks=[MemoryLogger(path)]).memguard
     row = json.loads(path.read_text().splitlines()[-1])
     assert row.get("nvml") == report.memory[-1].get("nvml")
-    return [[card[f"{key}_mb"] for key in ("reserved", "others", "total")] for card in row.get("nvml", [])], nvml.cards()
+    return [
+        [card[f"{key}_mb"] for key in ("reserved", "others", "total")] for card in row.get("nvml", [])
+    ], nvml.cards()
 
 
 @pytest.mark.parametrize(

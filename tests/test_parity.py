@@ -167,7 +167,9 @@ def test_datasets_and_arguments(arguments):
 
 def test_class_weight():
     def make():
-        model = zoo.compiled(lambda: keras.Sequential([layers.Dense(3, "softmax")]), "sgd", "categorical_crossentropy")
+        model = zoo.compiled(
+            lambda: keras.Sequential([layers.Dense(3, "softmax")]), "sgd", "categorical_crossentropy"
+        )
         return model
 
     check_all(make, X, np.eye(3)[LABELS], class_weight={0: 3.0, 2: 0.5}, validation_split=0.36)

@@ -96,8 +96,8 @@ def fit_cnn(fit, batch_size):
 @only("tensorflow")
 def test_a_cnn_that_fits_at_32_is_asked_for_128():
     plain = [Child(fit_cnn, keras.Model.fit, size) for size in (128, 64)]
-    line = "Not enough host memory at epoch 1, step 1: batch size 128 -> 32, learning rate x0.25. No progress was lost."
-    assert in_child(fit_cnn, safe_fit, 128) == (32, 0.25, [line])
+    line = "Not enough host memory at epoch 1, step 1: batch size 128 -> 32, learning rate x0.25."
+    assert in_child(fit_cnn, safe_fit, 128) == (32, 0.25, [f"{line} No progress was lost."])
     assert [child.result() for child in plain] == [True, True]
 
 
@@ -181,10 +181,19 @@ def validate_and_predict(capped):
     if capped:
         children.cap(CAP)
     (x, y), model, predictions = wide_data(2048), wide(), []
-    peek = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: predictions.append(model.predict(x, 2048, verbose=0)))
+    peek = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: predictions.append(model.predict(x, 2048, verbose=0))
+    )
     fit, evaluate, predict = (safe_fit, safe_evaluate, safe_predict) if capped else KERAS
-    history = fit(model, x[:32], y[:32], 16, callbacks=[peek], validation_data=(x, y), validation_batch_size=2048, **QUIET)
-    results = history.history, predictions, evaluate(model, x, y, 2048, verbose=0), predict(model, x, 2048, verbose=0)
+    history = fit(
+        model, x[:32], y[:32], 16, callbacks=[peek], validation_data=(x, y), validation_batch_size=2048, **QUIET
+    )
+    results = (
+        history.history,
+        predictions,
+        evaluate(model, x, y, 2048, verbose=0),
+        predict(model, x, 2048, verbose=0),
+    )
     return results, getattr(history, "memguard", None)
 
 

@@ -33,7 +33,12 @@ NEIGHBOURS = np.roll(np.arange(16), 1)
     ("make", "reason"),
     [
         (zoo.stateful, "layer 'memory' is stateful"),
-        (lambda: zoo.compiled(lambda: keras.Sequential([keras.Input(batch_shape=(16, 4)), layers.Dense(1)]), "sgd", "mse"), "fixed batch size of 16"),
+        (
+            lambda: zoo.compiled(
+                lambda: keras.Sequential([keras.Input(batch_shape=(16, 4)), layers.Dense(1)]), "sgd", "mse"
+            ),
+            "fixed batch size of 16",
+        ),
         (around(lambda x: x + ops.ones((16, 1))), "hard-coded batch size"),
         (around(lambda x: x + ops.roll(x, 1, axis=0)), "affect each other"),
         (functional(lambda x: x - ops.mean(x, axis=0)), "affect each other"),

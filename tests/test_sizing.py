@@ -52,7 +52,8 @@ DEFAULTS = """
 import sys, children, keras, numpy as np, zoo
 from keras import layers
 from keras_memguard import *
-stack = lambda: [keras.Input((64, 64, 3)), layers.Conv2D(32, 3, activation="relu"), layers.Conv2D(4, 3), layers.GlobalMaxPooling2D(), layers.Dense(1)]
+convolutions = lambda: [layers.Conv2D(32, 3, activation="relu"), layers.Conv2D(4, 3)]
+stack = lambda: [keras.Input((64, 64, 3)), *convolutions(), layers.GlobalMaxPooling2D(), layers.Dense(1)]
 make = lambda: zoo.compiled(lambda: keras.Sequential(stack()), "adam", "mse")
 x, y = np.ones((512, 64, 64, 3), "float32"), np.ones(512)
 make().fit(x[:2], y[:2], verbose=0)
@@ -80,7 +81,10 @@ def within_limit(extra):
     children.warm_up()
     model, (x, y) = wide(noisy=False), wide_data(2048)
     limit = children.reset_high_water() + extra * MIB
-    peaks, sizing.peak_of = [], lambda run, measure=sizing.peak_of: (measure(run), peaks.append(children.high_water()))[0]
+    peaks, sizing.peak_of = (
+        [],
+        lambda run, measure=sizing.peak_of: (measure(run), peaks.append(children.high_water()))[0],
+    )
     try:
         report = safe_fit(model, x, y, 2048, memory_limit=limit, **QUIET).memguard
     except MemoryError as error:
@@ -104,7 +108,11 @@ def group(root, folder, files):
         (path / f"memory.{name}").write_text(f"{text}\n")
 
 
-V1 = {"limit_in_bytes": 1000, "usage_in_bytes": 700, "stat": "inactive_file 1\ntotal_inactive_file 200\ntotal_active_file 50"}
+V1 = {
+    "limit_in_bytes": 1000,
+    "usage_in_bytes": 700,
+    "stat": "inactive_file 1\ntotal_inactive_file 200\ntotal_active_file 50",
+}
 V2 = {"max": 1000, "current": 700, "stat": "anon 450\ninactive_file 200\nactive_file 50"}
 
 
@@ -113,9 +121,13 @@ V2 = {"max": 1000, "current": 700, "stat": "anon 450\ninactive_file 200\nactive_
     ("listing", "folders", "expected"),
     [
         pytest.param("0::/", {"": V2}, [(550, 1000)], id="Docker, v2"),
-        pytest.param("0::/a/job/step", {"a/job/step": V2 | {"max": "max"}, "a/job": V2}, [(550, 1000)], id="Slurm, v2"),
+        pytest.param(
+            "0::/a/job/step", {"a/job/step": V2 | {"max": "max"}, "a/job": V2}, [(550, 1000)], id="Slurm, v2"
+        ),
         pytest.param("5:cpu:/x\n4:memory:/docker/f00\n0::/", {"memory": V1}, [(550, 1000)], id="Docker, v1"),
-        pytest.param("4:blkio,memory:/a", {"memory/a": V1 | {"limit_in_bytes": 2**63 - 4096}}, [], id="no limit, v1"),
+        pytest.param(
+            "4:blkio,memory:/a", {"memory/a": V1 | {"limit_in_bytes": 2**63 - 4096}}, [], id="no limit, v1"
+        ),
         pytest.param(None, {}, [], id="not Linux"),
     ],
 )
@@ -158,4 +170,5 @@ def test_an_estimate_leaves_no_trace():
     assert_close(history, plain.fit(x, y, **QUIET).history, 0)
     assert_same_model(model, plain, 0)
     sizes = [sum(value.nbytes for value in values(group)) for group in (plain.weights, plain.trainable_weights)]
-    assert (estimate.weights, estimate.gradients, estimate.optimizer_state) == (*sizes, 2 * sizes[1])
+    assert [estimate.weights, estimate.gradients] == sizes
+    assert estimate.optimizer_state == sum(value.nbytes for value in values(plain.optimizer.variables))

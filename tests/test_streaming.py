@@ -23,8 +23,15 @@ def images(count, dtype="float32"):
 
 
 def classifier():
-    stack = [layers.Conv2D(2, 1, 4, activation="relu"), layers.Conv2D(2, 3), layers.Flatten(), layers.Dense(20, "softmax")]
-    return zoo.compiled(lambda: keras.Sequential(stack), "adam", "sparse_categorical_crossentropy", jit_compile=False)
+    stack = [
+        layers.Conv2D(2, 1, 4, activation="relu"),
+        layers.Conv2D(2, 3),
+        layers.Flatten(),
+        layers.Dense(20, "softmax"),
+    ]
+    return zoo.compiled(
+        lambda: keras.Sequential(stack), "adam", "sparse_categorical_crossentropy", jit_compile=False
+    )
 
 
 def large_arrays():
@@ -79,7 +86,9 @@ def own_fit():
 
             return super().fit(tf.data.Dataset.from_tensor_slices((x, y)).batch(32), **kwargs)
 
-    model = zoo.compiled(lambda: Task(layers.Flatten(), layers.Dense(1)), keras.optimizers.SGD(1e-5), "mse", jit_compile=False)
+    model = zoo.compiled(
+        lambda: Task(layers.Flatten(), layers.Dense(1)), keras.optimizers.SGD(1e-5), "mse", jit_compile=False
+    )
     return model, {"x": images(800), "y": np.ones(800, "float32")}
 
 
@@ -104,7 +113,8 @@ def run_case(case, library, guarded):
 @capped
 @only("tensorflow")
 @pytest.mark.parametrize(
-    "case", [large_arrays, unet, clicks, large_validation_data, large_validation_split, own_fit, own_fit_with_validation]
+    "case",
+    [large_arrays, unet, clicks, large_validation_data, large_validation_split, own_fit, own_fit_with_validation],
 )
 def test_arrays_larger_than_the_device(case, small_device):
     plain, guarded = (Child(run_case, case, small_device, guarded) for guarded in (False, True))
@@ -191,7 +201,9 @@ def extra_memory(kind, path, offset, count, dtype, limit=None):
         "hdf5": lambda: h5py.File(path)["x"],
         "hdf5, open for writing": lambda: h5py.File(path, "r+")["x"],
     }[kind]()
-    model = zoo.compiled(lambda: keras.Sequential([keras.Input((COLUMNS,)), layers.Dense(1)]), keras.optimizers.SGD(1e-5), "mse")
+    model = zoo.compiled(
+        lambda: keras.Sequential([keras.Input((COLUMNS,)), layers.Dense(1)]), keras.optimizers.SGD(1e-5), "mse"
+    )
     y = np.ones(count)
     safe_fit(model, np.ones((2560, COLUMNS)), y[:2560], 256, validation_split=0.2, verbose=0)
     if limit:
@@ -222,13 +234,15 @@ def test_extra_memory_is_a_few_batches_whatever_the_rows(tmp_path):
 @pytest.mark.parametrize("kind", ["memmap", "hdf5"])
 def test_a_float16_file_larger_than_memory(kind, tmp_path):
     count, path = 32 * 1024, tmp_path / "x.h5"  # 256 MiB.
-    assert in_child(extra_memory, kind, path, write(path, count, "float16"), count, "float16", limit=160) < 128 * MIB
+    assert (
+        in_child(extra_memory, kind, path, write(path, count, "float16"), count, "float16", limit=160) < 128 * MIB
+    )
     path.unlink()
 
 
 def test_shuffled_files_give_the_same_run_as_arrays(tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "_SMALL_FILE", 0)
-    x, y = table(200)
+    x = table(200)[0]
     np.save(tmp_path / "x.npy", x.astype(">f8"))
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file["plain"] = x
@@ -268,7 +282,9 @@ def test_a_shuffled_fit_follows_the_seed_and_differs_between_epochs():
     def run(seed):
         model, losses = mlp(keras.optimizers.SGD(0.0)), []
         keras.utils.set_random_seed(seed)
-        note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: step or losses.append(logs["loss"]))
+        note = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda step, logs: step or losses.append(logs["loss"])
+        )
         safe_fit(model, x, y, 8, 2, 0, [note])
         return losses
 
@@ -280,14 +296,21 @@ def test_a_shuffled_fit_follows_the_seed_and_differs_between_epochs():
 @only("tensorflow")
 def test_string_and_mixed_columns():
     x, y = table()
-    frame = pd.DataFrame({"word": np.where(x[:, 0] > 0, "ja", "nö"), "flag": x[:, 1] > 0, "count": np.arange(50) % 3})
+    frame = pd.DataFrame(
+        {"word": np.where(x[:, 0] > 0, "ja", "nö"), "flag": x[:, 1] > 0, "count": np.arange(50) % 3}
+    )
 
     def make():
         word, numbers = keras.Input((1,), dtype="string"), keras.Input((2,))
         encoded = layers.StringLookup(vocabulary=["ja", "nö"], output_mode="multi_hot")(word)
-        return keras.Model([word, numbers], layers.Dense(1)(layers.Concatenate(dtype="float32")([encoded, numbers])))
+        return keras.Model(
+            [word, numbers], layers.Dense(1)(layers.Concatenate(dtype="float32")([encoded, numbers]))
+        )
 
-    clean = [keras.ops.convert_to_tensor(frame[["word"]].to_numpy(object), "string"), frame[["flag", "count"]].to_numpy("float32")]
+    clean = [
+        keras.ops.convert_to_tensor(frame[["word"]].to_numpy(object), "string"),
+        frame[["flag", "count"]].to_numpy("float32"),
+    ]
     held = [frame["word"], frame[["flag", "count"]]]
     model, other, plain = (zoo.compiled(make, "sgd", "mse") for _ in range(3))
     plain.fit(clean, y, **QUIET)

@@ -42,7 +42,9 @@ def two_heads(optimizer="sgd", losses=("mse", "sparse_categorical_crossentropy")
     def make():
         inputs = {"a": keras.Input((4,), name="a"), "b": keras.Input((2,), name="b")}
         shared = layers.Dense(6, "tanh")(layers.Concatenate()([inputs["a"], inputs["b"]]))
-        return keras.Model(inputs, [layers.Dense(1, name="size")(shared), layers.Dense(3, "softmax", name="kind")(shared)])
+        return keras.Model(
+            inputs, [layers.Dense(1, name="size")(shared), layers.Dense(3, "softmax", name="kind")(shared)]
+        )
 
     return compiled(make, optimizer, list(losses), loss_weights=[1.0, 0.3], metrics=[["mae"], ["accuracy"]])
 
@@ -57,7 +59,9 @@ def mixed(optimizer="sgd"):
 
 def stateful():
     stack = [keras.Input(batch_shape=(16, 4)), layers.Reshape((2, 2))]
-    return compiled(lambda: keras.Sequential([*stack, layers.SimpleRNN(1, stateful=True, name="memory")]), "sgd", "mse")
+    return compiled(
+        lambda: keras.Sequential([*stack, layers.SimpleRNN(1, stateful=True, name="memory")]), "sgd", "mse"
+    )
 
 
 def frozen(rate=0.04):
@@ -92,7 +96,9 @@ class Vae(keras.Model):
     def call(self, x):
         mean, log_variance = ops.split(self.encoder(x), 2, axis=1)
         self.add_loss(0.1 * ops.mean(ops.exp(log_variance) + mean**2 - log_variance))
-        return self.decoder(mean + ops.exp(log_variance / 2) * keras.random.normal(ops.shape(mean), seed=self.seeds))
+        return self.decoder(
+            mean + ops.exp(log_variance / 2) * keras.random.normal(ops.shape(mean), seed=self.seeds)
+        )
 
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
         return ops.mean((x - y_pred) ** 2) + sum(self.losses)
@@ -113,7 +119,9 @@ class Gan(keras.Model):
     def __init__(self, sgd_rate, adam_rate):
         super().__init__()
         self.generator = keras.Sequential([keras.Input((2,)), layers.Dense(4)])
-        self.critic = keras.Sequential([keras.Input((4,)), layers.Dense(4, "tanh"), layers.Dense(1, use_bias=False)])
+        self.critic = keras.Sequential(
+            [keras.Input((4,)), layers.Dense(4, "tanh"), layers.Dense(1, use_bias=False)]
+        )
         self.optimizers = {"generator": keras.optimizers.SGD(sgd_rate), "critic": keras.optimizers.Adam(adam_rate)}
         self.seeds = keras.random.SeedGenerator(1)
         self.tracker = keras.metrics.Mean(name="critic_loss")

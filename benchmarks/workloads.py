@@ -1,0 +1,127 @@
+"""Models and data for `speed.py`. The first contender of each is the one that the others are held against."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import h5py
+import keras
+import numpy as np
+import pandas as pd
+from keras import layers
+
+
+class Work(NamedTuple):
+    name: str
+    method: str
+    model: Callable
+    arguments: Callable
+    contenders: tuple = ("plain", "safe")
+
+
+def stack(shape, make, dtype=None):
+    def model():
+        built = keras.Sequential([keras.Input(shape, dtype=dtype), *make(), layers.Dense(1)])
+        built.compile("adam", "mse")
+        return built
+
+    return model
+
+
+mlp = stack((20,), lambda: [layers.Dense(64, "relu"), layers.Dense(64, "relu")])
+embedding = stack((8,), lambda: [layers.Embedding(100_000, 32), layers.Flatten()], "int32")
+cnn = stack(
+    (32, 32, 3), lambda: [layers.Conv2D(16, 3, 2, activation="relu"), layers.Conv2D(32, 3), layers.Flatten()]
+)
+lstm = stack((24, 8), lambda: [layers.LSTM(32)])
+light = stack((128, 128, 3), lambda: [layers.Cropping2D(48), layers.Flatten(), layers.Dense(8, "relu")])
+
+
+def workloads(folder, wanted):
+    rng = np.random.default_rng(0)
+
+    def data(rows, *shape, dtype="float32"):
+        return {"x": rng.random((rows, *shape), dtype), "y": rng.random((rows, 1), "float32")}
+
+    def usual():
+        stop, checkpoint = (
+            keras.callbacks.EarlyStopping("loss"),
+            keras.callbacks.ModelCheckpoint(folder / "m.weights.h5", save_weights_only=True),
+        )
+        return [stop, checkpoint, keras.callbacks.CSVLogger(folder / "log.csv"), keras.callbacks.TerminateOnNaN()]
+
+    def frame():
+        rows = data(16_000, 20, dtype="float64")
+        return rows | {"x": pd.DataFrame(rows["x"])}
+
+    def dataset():
+        import tensorflow as tf
+
+        return {
+            "x": tf.data.Dataset.from_tensor_slices(tuple(data(16_000, 20).values())).batch(32),
+            "shuffle": False,
+        }
+
+    def images(kind):
+        rows = data(1536, 128, 128, 3, dtype="float64") | {"epochs": 3}
+        if kind == "memmap":
+            np.save(folder / "x.npy", rows["x"])
+            rows["x"] = np.load(folder / "x.npy", mmap_mode="r")
+        elif kind == "HDF5":
+            with h5py.File(folder / "x.h5", "w") as file:
+                file["x"] = rows["x"]
+            rows["x"] = h5py.File(folder / "x.h5")["x"]
+        return rows
+
+    everyone = ("plain", "safe", "MemoryGuard", "MemoryLogger", "Sequence", "catch-and-halve")
+    after = {"epochs": 3, "batch_size": 64}
+    for name, method, model, make, *contenders in [
+        ("fit, MLP, 1,000 rows", "fit", mlp, lambda: data(1000, 20)),
+        ("fit, MLP, 3 x 16,000 rows", "fit", mlp, lambda: data(16_000, 20) | {"epochs": 3}, everyone),
+        (
+            "fit, MLP, progress bar and callbacks",
+            "fit",
+            mlp,
+            lambda: data(16_000, 20) | {"epochs": 2, "verbose": 1, "callbacks": usual},
+        ),
+        ("fit, MLP, DataFrame", "fit", mlp, frame),
+        ("fit, MLP, tf.data", "fit", mlp, dataset),
+        ("evaluate, MLP", "evaluate", mlp, lambda: data(32_000, 20)),
+        ("predict, MLP, batch 32", "predict", mlp, lambda: {"x": data(48_000, 20)["x"], "batch_size": 32}),
+        ("predict, MLP, batch unset", "predict", mlp, lambda: {"x": data(64_000, 20)["x"]}),
+        (
+            "fit, embedding table",
+            "fit",
+            embedding,
+            lambda: data(3200, 1) | {"x": rng.integers(100_000, size=(3200, 8))},
+        ),
+        ("fit, CNN", "fit", cnn, lambda: data(4096, 32, 32, 3)),
+        ("fit, LSTM", "fit", lstm, lambda: data(2048, 24, 8)),
+        ("fit, float64 images", "fit", light, lambda: images("array")),
+        ("fit, float64 memmap", "fit", light, lambda: images("memmap")),
+        ("fit, float64 HDF5", "fit", light, lambda: images("HDF5")),
+        (
+            "steps after halving, CNN",
+            "fit",
+            cnn,
+            lambda: data(2048, 32, 32, 3) | after,
+            ("started small", "halved"),
+        ),
+        (
+            "accumulating, CNN",
+            "fit",
+            cnn,
+            lambda: data(2048, 32, 32, 3) | after,
+            ("gradient_accumulation_steps", "accumulated"),
+        ),
+    ]:
+        if wanted(name):
+            given = {"verbose": 0} | make()
+            yield Work(
+                name,
+                method,
+                model,
+                lambda given=given: (
+                    given | {"callbacks": given["callbacks"]()} if "callbacks" in given else dict(given)
+                ),
+                *contenders,
+            )
