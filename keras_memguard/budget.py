@@ -38,6 +38,8 @@ def budget(memory_limit: int | None) -> Budget | None:
         cached = backend.cached_on_host()
         in_use = [host.resident() - cached] if memory_limit else []
         for name, free, total, fatal in host.limits():
+            if devices and not fatal:  # An allocator that grows by doubling, and an rlimit counts what it reserves.
+                free //= 2
             found.append(Budget(f"of {name}", free + cached, total, fatal or backend.dies_without_memory))
     if memory_limit:
         found += [Budget("of memory_limit", memory_limit - used, memory_limit, hard=True) for used in in_use]

@@ -10,7 +10,7 @@ def halvings(rows: int, floor: int = 1, unit: int = 1) -> list[int]:
     """The sizes on offer, largest first: multiples of `unit` that leave no piece under `floor`.
 
     >>> halvings(100, floor=2)
-    [100, 50, 25, 13, 7, 4]
+    [100, 50, 25, 13, 7, 4, 2]
     >>> halvings(24, unit=4)
     [24, 12, 8, 4]
     """

@@ -29,6 +29,9 @@ class Hungry(layers.Layer):
         super().__init__()
         self.supports_masking, self.size = True, size
 
+    def compute_output_shape(self, shape):
+        return shape
+
     def call(self, x):
         width = self.size // 512 // int(np.prod(x.shape[1:-1]))
         spread = ops.relu(ops.matmul(ops.repeat(x[..., None, :], width, -2), ops.ones((x.shape[-1], 512)) / 8))

@@ -98,8 +98,8 @@ def test_memory_held_by_from_tensor_slices_is_named():
 def notebook(cure):
     """A cell fails, and the notebook keeps its traceback."""
     children.cap(64 if BACKEND == "tensorflow" else 128)
-    model, size = wide(noisy=False, run_eagerly=True), 256 if BACKEND == "tensorflow" else 384
-    x, y = wide_data(size * 2)
+    model, size = wide(noisy=False, run_eagerly=True), 128 if BACKEND == "tensorflow" else 384
+    x, y = wide_data(size * 3)
 
     def cell(rows):
         try:
@@ -109,7 +109,7 @@ def notebook(cure):
             sys.last_value = error
             return False
 
-    assert cell(size) and not cell(size * 2)
+    assert cell(size) and not cell(size * 3)
     if cure == "safe_fit":
         return safe_fit(model, x[:size], y[:size], size, **QUIET).memguard.events == []
     if cure == "release_memory":

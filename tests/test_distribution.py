@@ -1,5 +1,6 @@
 """Several devices, and several processes on 127.0.0.1."""
 
+import contextlib
 import os
 import socket
 
@@ -52,7 +53,7 @@ def volumes(side, rate=0.02):
 
 def segment(side, fit, folder):
     children.cap(48)
-    with two_devices()():
+    with two_devices()() if fit is safe_fit else contextlib.nullcontext():
         model, x, y = volumes(side)
     callbacks = [
         keras.callbacks.CSVLogger(folder / "log.csv"),
@@ -63,11 +64,12 @@ def segment(side, fit, folder):
     except Exception as error:
         return is_out_of_memory(error), getattr(error, "__notes__", [""])[-1]
     assert fit is not safe_fit or history.memguard.streamed
-    return model.get_weights(), history.history
+    return model.get_weights(), history.history, (safe_predict if fit is safe_fit else keras.Model.predict)(model, x, 1)
 
 
 @only("tensorflow")
 def test_volumes_one_at_a_time_under_mirrored_strategy(tmp_path):
+    """Against one device: Keras itself would hand the second replica an empty batch, and fail."""
     (tmp_path / "plain").mkdir()
     too_large, plain = (
         Child(segment, 48, safe_fit, tmp_path),

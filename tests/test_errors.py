@@ -48,7 +48,7 @@ MESSAGES = {
         "RESOURCE_EXHAUSTED: Shared memory size limit exceeded",
         "libgomp.so.1: cannot allocate memory in static TLS block",
         "CUDA error: an illegal memory access was encountered",
-        'Detected at node defined at\n  File "/home/a/out of memory/oom.py", line 3\nIncompatible shapes: [2] vs. [3]',
+        'Detected at node\n  File "/home/a/out of memory/oom.py", line 3\nIncompatible shapes: [2] vs. [3]',
         "There is no room in the zoom layer",
     ],
 }

@@ -8,7 +8,7 @@ import zoo
 from children import BACKEND, MIB, Child, finish, fresh_python, in_child
 from faults import has_nothing_of_ours
 from keras import layers
-from models import NOISY, assert_close, assert_same_model, mlp, table, values, wide, wide_data
+from models import assert_close, assert_same_model, mlp, table, values, wide, wide_data
 
 from keras_memguard import estimate_memory, is_out_of_memory, safe_evaluate, safe_fit, safe_predict, sizing
 from keras_memguard.memory import cgroup
@@ -161,12 +161,13 @@ def test_the_estimate_is_close_to_the_kernels_peak():
 
 
 def test_an_estimate_leaves_no_trace():
-    (x, y), model = table(), mlp("adam", hidden=NOISY)
+    hidden = (layers.BatchNormalization, lambda: layers.Dropout(0.3, seed=1))
+    (x, y), model = table(), mlp("adam", hidden=hidden)
     estimate = estimate_memory(model, x, y)
     assert has_nothing_of_ours(model)
     assert not model.optimizer.built
     history = model.fit(x, y, **QUIET).history
-    plain = mlp("adam", hidden=NOISY)
+    plain = mlp("adam", hidden=hidden)
     assert_close(history, plain.fit(x, y, **QUIET).history, 0)
     assert_same_model(model, plain, 0)
     sizes = [sum(value.nbytes for value in values(group)) for group in (plain.weights, plain.trainable_weights)]

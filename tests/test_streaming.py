@@ -60,7 +60,9 @@ def clicks():
 
     def make():
         inputs = {name: keras.Input((1,), dtype="int64", name=name) for name in frame}
-        joined = layers.Concatenate()([layers.Embedding(9, 1)(column) for column in inputs.values()])
+        with keras.device("cpu"):  # The small device cannot update an embedding.
+            tables = [layers.Embedding(9, 1)(column) for column in inputs.values()]
+        joined = layers.Concatenate()(tables)
         return keras.Model(inputs, layers.Dense(1)(layers.Flatten()(joined)))
 
     half = frame.iloc[:400_000]

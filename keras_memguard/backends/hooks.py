@@ -10,19 +10,49 @@ from typing import Any
 _MISSING = object()
 
 
+class _Patches(threading.local):
+    def __init__(self) -> None:
+        self.active: list[tuple[Any, dict[str, Any], dict[str, Any]]] = []  # Target, before, now.
+
+
+_patches = _Patches()
+
+
+def _set(target: Any, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        if value is _MISSING:
+            vars(target).pop(name, None)
+        else:
+            vars(target)[name] = value
+
+
 @contextlib.contextmanager
 def patched(target: Any, **attributes: Any) -> Iterator[None]:
-    own = vars(target)
-    before = {name: own.get(name, _MISSING) for name in attributes}
+    before = {name: vars(target).get(name, _MISSING) for name in attributes}
+    depth = len(_patches.active)
     try:
-        own.update(attributes)
+        _patches.active.append((target, before, attributes))
+        _set(target, attributes)
         yield
     finally:
-        for name, value in before.items():
-            if value is _MISSING:
-                own.pop(name, None)
-            else:
-                own[name] = value
+        _set(target, before)
+        del _patches.active[depth:]
+
+
+def handing_over(call: Callable[..., Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`call(function, ...)`, during which other threads run. Only `function` sees this thread's patches."""
+    patches = _patches.active[:]
+
+    def with_patches(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for target, _, now in patches:
+                stack.enter_context(patched(target, **now))
+            return function(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for target, before, _ in reversed(patches):
+            stack.enter_context(patched(target, **before))
+        return call(with_patches, *args, **kwargs)
 
 
 class Hook:

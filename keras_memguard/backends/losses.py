@@ -108,8 +108,6 @@ def as_part(
     with contextlib.ExitStack() as stack:
         stack.enter_context(_bent(model, bend))
         stack.enter_context(weighed(model, lambda: output_weight / times))
-        if model._loss_tracker is not None:  # An unreduced loss is tracked by element, not by batch.
-            stack.enter_context(_reweighed(model._loss_tracker, lambda x, n: whole if ops.ndim(x) else n))
         for layer in anatomy.layers(model) if anatomy.KERAS_VERSION < (3, 14) else ():
             if layer.activity_regularizer is not None:  # A sum over the batch, until it became a mean.
                 regularizer = functools.partial(summed, layer.activity_regularizer)

@@ -37,7 +37,7 @@ class Device(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """Rows too few to deal out among the processes, each of which has them all."""
+    """Rows too few to deal out among the replicas, each of which has them all."""
 
     data: Any
 
@@ -285,6 +285,14 @@ class Engine(ABC):
     def alone(self) -> AbstractContextManager[Any]:
         """Within this, steps involve no other process."""
         return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def unchanged(self, slots: list[Any]) -> Iterator[None]:
+        """After this, the slots are as they were before."""
+        before = [np.array(self.read(slot)) for slot in slots]
+        yield
+        for slot, value in zip(slots, before, strict=True):
+            self.write(slot, value)
 
     def to_host(self, tensor: Any) -> Any:
         return keras.ops.convert_to_numpy(tensor)

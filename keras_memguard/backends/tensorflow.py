@@ -10,6 +10,7 @@ from keras.src.trainers.data_adapters import data_adapter_utils
 
 from keras_memguard.backends.protocol import Backend, Device, Engine, Mode
 from keras_memguard.backends.tensorflow_engine import TensorFlowEngine
+from keras_memguard.backends.tensorflow_replicas import MirroredEngine
 from keras_memguard.memory import nvml
 from keras_memguard.units import MIB
 
@@ -25,7 +26,8 @@ class TensorFlow(Backend):
     _most_on_host = 0
 
     def engine(self, model: Any, mode: Mode, function: Any) -> Engine:
-        return TensorFlowEngine(model, mode, function)
+        mirrored = model.distribute_strategy.num_replicas_in_sync > 1
+        return (MirroredEngine if mirrored else TensorFlowEngine)(model, mode, function)
 
     def build(self, model: Any, data: Any) -> None:
         model._maybe_symbolic_build(data_batch=data)  # Only under a strategy; otherwise the first trace does.

@@ -1,4 +1,4 @@
-"""Steps on TensorFlow: graph, XLA or eager, on one device or under a `tf.distribute` strategy."""
+"""Steps on TensorFlow: graph, XLA or eager."""
 
 import contextlib
 import ctypes
@@ -20,10 +20,10 @@ from keras_memguard.backends.losses import rows_of, weighed
 from keras_memguard.backends.protocol import Batch, Body, Engine, Mode, State, run_forward
 from keras_memguard.backends.tensorflow_graphs import Graph, any_batch_size, any_slices
 from keras_memguard.errors import classify
-from keras_memguard.splitting import even_cuts
+from keras_memguard.memory import host
 
 
-def _tensor(leaf: Any) -> Any:
+def as_tensor(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray | np.generic):
         return tf.constant(leaf)
     return (
@@ -56,6 +56,8 @@ class TensorFlowEngine(Engine):
         self._damaged = False
         self._stepped = False  # Since the last undo point, which holds only the values of that time.
         self._in_use: int | None = None
+        # The allocator grows by doubling, and takes all that an rlimit leaves if that is less.
+        self._sparing = host.sparing if host.rlimits() else contextlib.nullcontext
 
     def receive(self, args: tuple[Any, ...], count: int) -> list[Batch]:
         items = args[0] if self.mode == "predict" else list(itertools.islice(args[0], count))
@@ -71,55 +73,15 @@ class TensorFlowEngine(Engine):
             return leaf.shape
         if _is_absent(leaf):
             return ()
-        if isinstance(leaf, PerReplica):
-            shapes = [self.shape(part) for part in leaf.values]
-            return (sum(shape[0] for shape in shapes), *shapes[0][1:]) if shapes[0] else ()
         if isinstance(leaf, tf.RaggedTensor):
             return tuple(leaf.bounding_shape().numpy().tolist())
-        return tuple(_tensor(leaf).shape)
+        return tuple(as_tensor(leaf).shape)
 
     def slice(self, leaf: Any, start: int, stop: int) -> Any:
         with tf.device("/CPU:0"):
-            if isinstance(leaf, PerReplica):
-                sparse = isinstance(leaf.values[0], tf.SparseTensor)
-                leaf = tf.sparse.concat(0, leaf.values) if sparse else tf.concat(leaf.values, 0)
             if isinstance(leaf, tf.SparseTensor):
                 return tf.sparse.slice(leaf, [start] + [0] * (leaf.shape.rank - 1), [stop - start, *leaf.shape[1:]])
             return leaf[start:stop]
-
-    def _deal(self, batch: Batch) -> Batch:
-        """The batch with a share for each replica, as `tf.distribute` deals it unless one would get none."""
-        if self.replicas == 1 or any(isinstance(leaf, PerReplica) for leaf in batch.leaves):
-            return batch
-        rows, share = batch.rows, math.ceil(batch.rows / self.replicas)
-        cuts = [(min(i * share, rows), min(i * share + share, rows)) for i in range(self.replicas)]
-        if cuts[-1][0] == rows >= self.replicas:
-            cuts = even_cuts(rows, self.replicas)
-        with tf.device("/CPU:0"):
-            return self._map(batch, lambda x: PerReplica([_tensor(self.slice(x, *bounds)) for bounds in cuts]))
-
-    def _shares(self, batch: Batch) -> list[int]:
-        first = next(leaf for leaf in self._deal(batch).leaves if leaf is not None)
-        return [self.shape(part)[0] for part in first.values]
-
-    def parts(self, batch: Batch, cuts: list[tuple[int, int]]) -> Iterator[Batch]:
-        if self.replicas == 1:
-            yield from super().parts(batch, cuts)
-            return
-        # Keras averages the loss, and clips gradients, on each replica by itself.
-        dealt, shares = self._deal(batch), self._shares(batch)
-        count = max(min(len(cuts), *shares), 1)
-
-        def part(bounds: tuple[tuple[int, int], ...], leaf: Any) -> Any:
-            return PerReplica([_tensor(self.slice(x, *b)) for x, b in zip(leaf.values, bounds, strict=True)])
-
-        for bounds in zip(*(even_cuts(share, count) for share in shares), strict=True):
-            yield self._map(dealt, functools.partial(part, bounds))
-
-    def rows_in_step(self, batch: Batch) -> Any:
-        if self.replicas == 1:
-            return super().rows_in_step(batch)
-        return PerReplica([tf.constant(float(share)) for share in self._shares(batch)])
 
     def output_loss_weight(self, rows: Any) -> Any:
         # Keras weighs by the static batch size, and by 1 where its trace has none. Since 3.16 it
@@ -148,8 +110,8 @@ class TensorFlowEngine(Engine):
         return (outputs, kept) if body else outputs
 
     def _inputs(self, batch: Batch | None, args: Any) -> list[Any]:
-        leaves = (self._deal(batch).leaves if batch else []) + ([] if args is None else keras.tree.flatten(args))
-        return [_tensor(leaf) for leaf in leaves if leaf is not None]
+        leaves = (batch.leaves if batch else []) + ([] if args is None else keras.tree.flatten(args))
+        return [as_tensor(leaf) for leaf in leaves if leaf is not None]
 
     def _graph(self, batch: Batch | None, body: Body | None, args: Any, inputs: list[Any]) -> Graph:
         key = (body, batch and batch.shapes, args is None or tuple(map(tf.type_spec_from_value, inputs)))
@@ -202,13 +164,15 @@ class TensorFlowEngine(Engine):
         with tf.device(None):  # Out of `Backend.on_host`.
             inputs = self._inputs(batch, args)
             if self._eager:
-                return self._distributed(body, *_refill((batch and batch.data, args), iter(inputs)))
+                with self._sparing():
+                    return self._distributed(body, *_refill((batch and batch.data, args), iter(inputs)))
             return self._execute(self._graph(batch, body, args, inputs), inputs)
 
     def _execute(self, graph: Graph, inputs: list[Any]) -> Any:
         self._in_use = self._allocated() if self._jit else None
         try:
-            outputs = graph(inputs)
+            with self._sparing():
+                outputs = graph(inputs)
         except tf.errors.OpError:
             self._damaged = self._jit
             raise
@@ -238,8 +202,6 @@ class TensorFlowEngine(Engine):
         return self.unstack(stacked, len(batches))
 
     def plus(self, total: Any, value: Any) -> Any:
-        if isinstance(total, PerReplica):
-            return PerReplica(list(map(self.plus, total.values, value.values)))
         with tf.device(total.device):
             if isinstance(total, tf.IndexedSlices):  # As the whole batch's: a slice for each lookup.
                 values, indices = tf.concat([total.values, value.values], 0), [total.indices, value.indices]
@@ -248,7 +210,7 @@ class TensorFlowEngine(Engine):
 
     def forward(self, batch: Batch) -> tuple[Any, bool]:
         with tf.device(None):
-            return run_forward(self.model, self._map(batch, _tensor).data)
+            return run_forward(self.model, self._map(batch, as_tensor).data)
 
     def footprint(self, batch: Batch) -> int:
         if not self._eager:
@@ -263,11 +225,11 @@ class TensorFlowEngine(Engine):
 
     def from_host(self, array: Any) -> Any:
         with tf.device("/CPU:0"):
-            return _tensor(array)
+            return as_tensor(array)
 
     def join(self, parts: list[Any]) -> Any:
         with tf.device("/CPU:0"):
-            return self.to_host(potentially_ragged_concat(list(map(_tensor, parts))))
+            return self.to_host(potentially_ragged_concat(list(map(as_tensor, parts))))
 
     def slots(self, variable: Any) -> list[Any]:
         value = variable._value if isinstance(variable, keras.Variable) else variable

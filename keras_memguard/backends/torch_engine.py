@@ -81,20 +81,17 @@ class TorchEngine(Engine):
             self.footprint(batch)
 
     def run(self, batch: Batch | None, body: Body | None = None, args: Any = None) -> Any:
+        if batch and batch.shared and torch.distributed.get_rank():
+            # Metrics are summed over the processes, so rows that all of them have count on the first alone.
+            with self.unchanged([variable.value for variable in self.model.metrics_variables]):
+                return self.run(self.batch(batch.data), body, args)
         data = batch and self._tensors(batch)
-        # Metrics are summed over the processes, so rows that all of them have count on the first alone.
-        uncounted = batch and batch.shared and self.mode != "predict" and torch.distributed.get_rank()
-        slots = [variable.value for variable in self.model.metrics_variables] if uncounted else []
-        before = [slot.detach().clone() for slot in slots]
         if body is None and not self._alone:
-            result = self.function([data])
-        else:
-            with torch.set_grad_enabled(self.mode == "train"):
-                result = body(data, keras.tree.map_structure(_tensor, args)) if body else self.step(data)
-            if body and result[1]:
-                self._drop_gradients()  # The body has them now.
-        for slot, value in zip(slots, before, strict=True):
-            self.write(slot, value)
+            return self.function([data])
+        with torch.set_grad_enabled(self.mode == "train"):
+            result = body(data, keras.tree.map_structure(_tensor, args)) if body else self.step(data)
+        if body and result[1]:
+            self._drop_gradients()  # The body has them now.
         return result
 
     def _drop_gradients(self) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import mmap
 import os
 import sys
 from pathlib import Path
@@ -56,6 +57,11 @@ def limits() -> list[Limit]:
     ram = psutil.virtual_memory()
     found = [Limit("RAM", ram.available, ram.total, True)]
     found += [Limit("the cgroup limit", *reading, True) for group in _groups() if (reading := group.read())]
+    return found + rlimits()
+
+
+def rlimits() -> list[Limit]:
+    found = []
     if hasattr(psutil, "RLIMIT_DATA"):
         process = _process()
         for name, field in (("RLIMIT_DATA", "data"), ("RLIMIT_AS", "vms")):
@@ -63,6 +69,12 @@ def limits() -> list[Limit]:
             if total != psutil.RLIM_INFINITY:
                 found.append(Limit(name, max(total - getattr(process.memory_info(), field), 0), total, False))
     return found
+
+
+def sparing() -> contextlib.AbstractContextManager[object]:
+    """Within this, a tenth of what the rlimits leave is out of reach, so that Python has it afterwards."""
+    spare = min((limit.free for limit in rlimits()), default=0) // 10
+    return mmap.mmap(-1, spare, access=mmap.ACCESS_COPY) if spare > mmap.PAGESIZE else contextlib.nullcontext()
 
 
 def tightest() -> Limit:
