@@ -43,7 +43,7 @@ def budget(memory_limit: int | None) -> Budget | None:
             found.append(Budget(f"of {name}", free + cached, total, fatal or backend.dies_without_memory))
     if memory_limit:
         found += [Budget("of memory_limit", memory_limit - used, memory_limit, hard=True) for used in in_use]
-    if backend.processes()[1] > 1:  # A step that fails in one process cannot be retried.
+    if backend.replicas() > 1:  # When a step fails on one, the others wait for it, so it cannot be retried.
         found = [limit._replace(hard=True) for limit in found]
     return min(found, key=lambda limit: limit.room, default=None)
 

@@ -11,7 +11,7 @@ from keras_memguard import backends, diagnosis, release
 from keras_memguard.backends import anatomy, feed
 from keras_memguard.backends.hooks import patched
 from keras_memguard.backends.protocol import Mode
-from keras_memguard.errors import classify
+from keras_memguard.errors import classify, is_lost_peer
 from keras_memguard.guard import MemoryGuard
 from keras_memguard.job import Job
 from keras_memguard.logger import MemoryLogger
@@ -79,8 +79,12 @@ class Call:
                 return done[0]
         except BaseException as error:
             backend.settle(self.model)
-            if isinstance(error, Exception) and classify(error) and not diagnosis.is_explained(error):
-                diagnosis.explain_outside(error, self.model, self.job.options, self.job.started)
+            backend.leave()
+            if isinstance(error, Exception) and not diagnosis.is_explained(error):
+                if classify(error):
+                    diagnosis.explain_outside(error, self.model, self.job.options, self.job.started)
+                elif backend.processes()[1] > 1 and is_lost_peer(error):
+                    diagnosis.explain_lost_peer(error)
             raise
 
     def _arrays_on_host(self) -> contextlib.AbstractContextManager[None]:
@@ -120,6 +124,8 @@ class Call:
             parts: list[Any] = [*self.job.feeds.values(), *loggers, self._guard]
             for closing in parts:
                 stack.callback(closing.close)
+            for hook in backends.active().hooks_before(self.model):
+                stack.callback(hook.remove)
             stack.enter_context(patched(self._guard, job=self.job))
             if isinstance(given, keras.callbacks.CallbackList):
                 self._guard.set_model(self.model)

@@ -18,6 +18,7 @@ from keras_memguard.planning import Stuck
 from keras_memguard.units import MIB, format_bytes
 
 _HEADING = "keras_memguard: "
+_ELSEWHERE = "Another process cannot go on, so this one stops too. Its error has the cause."
 _WORTH_SAYING = 0.05  # Of the memory.
 
 Advice = tuple[float, str]  # The bytes that it would save, and what to do.
@@ -35,7 +36,7 @@ def explain_step(error: Exception, engine: Engine, stuck: Stuck, options: Option
     rows, replicas = stuck.rows * processes, engine.replicas * processes
     smallest = False
     if stuck.elsewhere:
-        lines = ["Another process cannot go on, so this one stops too. Its error has the cause."]
+        lines = [_ELSEWHERE]
     elif stuck.obstacle:
         lines = [f"A batch of {rows} does not fit in {memory}, and was not split: {stuck.obstacle}."]
     elif classify(error) == "maybe":
@@ -67,6 +68,10 @@ def explain_outside(error: Exception, model: Any, options: Options, started: boo
     limit, sizes = budget(options.memory_limit), Sizes(model, training=True)
     advice = _advice(model, sizes, limit.total if limit else sizes.state, smallest=False)
     error.add_note(_HEADING + "\n".join([lines[0], f"  {sizes}", *lines[1:], *advice]))
+
+
+def explain_lost_peer(error: Exception) -> None:
+    error.add_note(_HEADING + _ELSEWHERE)
 
 
 def explain_leak(error: Exception, model: Any) -> None:

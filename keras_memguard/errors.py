@@ -82,6 +82,11 @@ def classify(error: BaseException) -> Kind | None:
     return None
 
 
+def is_lost_peer(error: BaseException) -> bool:
+    """Whether a collective has failed because a process at its other end has gone."""
+    return bool(re.search(r"(closed|reset) by peer|remote process exited|broken pipe", str(error), re.IGNORECASE))
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether `error` reports a failed device, transfer or host allocation.
 

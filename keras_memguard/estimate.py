@@ -178,7 +178,7 @@ def _measure(model: Any, samples: ArraySequence, size: int, memory_limit: int | 
     resizable = not plain_obstacle(engine, engine.batch(data(2)))
     sizes = halvings(size, unit=engine.replicas) if resizable else [size]
     with engine.standalone():
-        meter.measure(sizes[0] if engine.footprint_is_exact else sizes[-1])
+        meter.measure(sizes[0] if engine.has_analysis else sizes[-1])
         if not meter.needs:
             return _fixed_costs(model, size, budget(memory_limit))
         limit = budget(memory_limit)

@@ -7,6 +7,7 @@ from keras_memguard import backends, release, splittable
 from keras_memguard.backends.protocol import Batch, Engine
 from keras_memguard.budget import Budget, budget
 from keras_memguard.errors import Kind, classify
+from keras_memguard.memory import host
 from keras_memguard.options import Options
 from keras_memguard.pieces import Cuts, Method
 from keras_memguard.sizing import Meter, largest_fit
@@ -165,12 +166,13 @@ class Planner:
         meter = self._meter = Meter(engine, undo, lambda count: engine.cut(batch, 0, count))
         if len(sizes) == 1 and not limit.hard:
             return rows, math.inf
-        extra = self._method.extra_bytes()
+        extra, seen = self._method.extra_bytes(), 0
 
         def room(size: int) -> float:
-            now = budget(self._options.memory_limit) if len(meter.needs) == 1 else None
-            nonlocal limit
-            limit = now or limit  # The first trial has used some up for good.
+            nonlocal limit, seen
+            if seen < len(meter.needs) and (meter.exact or not seen):  # Compiling has used some up for good.
+                host.trim()
+                limit, seen = budget(self._options.memory_limit) or limit, len(meter.needs)
             # The compiler's figure is the least that a step needs, so a close call is lost already.
             most = min(limit.room, limit.free) if meter.exact else limit.room
             return most - (extra if size < batch.rows else 0)

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from typing import Any, NoReturn
 
-from keras_memguard import diagnosis, release, splittable
+from keras_memguard import backends, diagnosis, release, splittable
 from keras_memguard.accumulation import Accumulating
 from keras_memguard.backends.protocol import Batch, Engine
 from keras_memguard.errors import classify
@@ -141,6 +141,7 @@ class Recovery:
 
     def _give_up(self, stuck: Stuck, failures: list[Exception]) -> NoReturn:
         self._stop()
+        backends.active().leave()
         error = failures[0] if failures else stuck.failure or MemoryError("The step would not fit in memory.")
         diagnosis.explain_step(error, self.engine, stuck, self._job.options)
         raise error from stuck.__cause__

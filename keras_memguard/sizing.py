@@ -10,7 +10,6 @@ from keras_memguard.memory.tracebacks import let_go
 from keras_memguard.undo import Undo
 
 _STRIDE = 4  # A small measurement is trusted for at most this many times its rows.
-_SCRATCH = 1.5
 
 
 class Meter:
@@ -18,7 +17,7 @@ class Meter:
 
     def __init__(self, engine: Engine, undo: Undo, piece: Callable[[int], Batch]) -> None:
         self._engine, self._undo, self._piece = engine, undo, piece
-        self.exact = engine.footprint_is_exact
+        self.exact = engine.has_analysis
         self.needs: dict[int, int] = {}
         self.failure: Exception | None = None
 
@@ -42,7 +41,7 @@ class Meter:
             piece = self._piece(rows)
             engine.prepare(piece)
             if not trial:
-                self.needs[rows] = engine.footprint(piece)
+                self.needs[rows] = engine.analysis(piece)
                 return
             self._undo.refresh()
             if not self.needs or (engine.compiles_each_size and rows not in self.needs):
@@ -98,17 +97,23 @@ def largest_fit(meter: Meter, sizes: list[int], room: Callable[[int], float]) ->
 
 def _descend(meter: Meter, sizes: list[int], room: Callable[[int], float]) -> int | None:
     """For the compiler's own figures: safe to ask for at any size, but each costs a compilation."""
-    for size, half in zip(sizes, [*sizes[1:], None], strict=True):
+    scratch = None  # Per sample.
+    for size in sizes:
         # Half the rows need at least half as much.
-        if half and any(need * size / rows > room(size) for rows, need in meter.needs.items() if rows > size):
+        known = (need * size / rows for rows, need in meter.needs.items() if rows > size)
+        if size > sizes[-1] and max(known, default=0) + (scratch or 0) * size > room(size):
             continue
         if (need := meter.measure(size)) is None or need > room(size):
             continue
-        if not half or need * _SCRATCH <= room(size) or backends.active().has_accelerator():
+        bound, most = meter.bound(size), room(size)
+        if bound <= most or size == sizes[-1]:
             return size
-        # On a CPU, libraries take scratch memory that the compiler does not know of.
-        planned, real = meter.measure(half), meter.confirm(half)
-        if planned and real and need + (real - planned) * size / half <= room(size):
+        if scratch is None and backends.active().processes()[1] == 1:  # A trial would wait for other processes.
+            safe = next((rows for rows in sizes if bound * rows / size <= most), sizes[-1])
+            planned, most = meter.measure(safe), room(size)  # Before the trial, whose memory comes back late.
+            real = meter.confirm(safe)
+            scratch = (real - planned) / safe if planned and real else None
+        if scratch is not None and need + scratch * size <= most:
             return size
     return None
 

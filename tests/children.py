@@ -8,6 +8,7 @@ import subprocess
 import sys
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 
 import keras
 import psutil
@@ -64,13 +65,18 @@ def fresh_python(code, *args, unset=(), **env):
     return subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
-def finish(process, timeout=TIMEOUT):
+def ending(process, timeout=TIMEOUT):
     try:
         out, err = process.communicate(timeout=timeout)
     finally:
         process.kill()
-    assert process.returncode == 0, out + err
-    return out
+    return SimpleNamespace(out=out, err=err)
+
+
+def finish(process):
+    printed = ending(process)
+    assert process.returncode == 0, printed
+    return printed.out
 
 
 def cap(megabytes):

@@ -34,8 +34,9 @@ class Hungry(layers.Layer):
 
     def call(self, x):
         width = self.size // 512 // int(np.prod(x.shape[1:-1]))
-        spread = ops.relu(ops.matmul(ops.repeat(x[..., None, :], width, -2), ops.ones((x.shape[-1], 512)) / 8))
-        return x + ops.mean(ops.matmul(spread, ops.ones((512, x.shape[-1])) / 512), axis=-2) * 2**-12
+        up = ops.convert_to_tensor(np.linspace(-1, 1, 4 * 512, dtype="float32").reshape(4, 512))
+        spread = ops.relu(ops.matmul(ops.repeat(x[..., None, :], width, -2), up))
+        return x + ops.mean(ops.matmul(spread, ops.transpose(up)), axis=-2) * 2**-21
 
 
 def tagger(hungry):
@@ -84,9 +85,9 @@ def unreduced(hungry):
 
 def train(make, capped):
     if capped:
-        children.cap(48 if BACKEND == "tensorflow" else 110)
+        children.cap(48 if BACKEND == "tensorflow" else 220)
     keras.utils.set_random_seed(0)
-    model, data = make(Hungry(2**17 if BACKEND == "tensorflow" else 2**18) if capped else Hungry(4096))
+    model, data = make(Hungry(2**17 if BACKEND == "tensorflow" else 2**19) if capped else Hungry(4096))
     count = len(model.variables)
     fit = (lambda **kwargs: safe_fit(model, on_oom="accumulate", **kwargs)) if capped else model.fit
     history = fit(**data, batch_size=SIZE, epochs=3, **QUIET)

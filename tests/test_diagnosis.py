@@ -34,6 +34,7 @@ def huge_layer():
         layers.Dense(2048 if BACKEND == "tensorflow" else 4096, name="huge"),
     ]
     model = zoo.compiled(lambda: keras.Sequential([*stack, layers.Dense(1)]), "adam", "mse")
+    model.predict(np.ones((1, 64, 64, 1)), verbose=0)  # JAX is still making the weights.
     held = children.ballast(64) if BACKEND == "tensorflow" else children.limit_data(100)
     failures, x, y = children.count_failures(), np.ones((64, 64, 64, 1), "float32"), np.ones(64)
     note = note_of(lambda: safe_fit(model, x, y, 64, **QUIET))
@@ -98,8 +99,9 @@ def test_memory_held_by_from_tensor_slices_is_named():
 def notebook(cure):
     """A cell fails, and the notebook keeps its traceback."""
     children.cap(64 if BACKEND == "tensorflow" else 128)
-    model, size = wide(noisy=False, run_eagerly=True), 128 if BACKEND == "tensorflow" else 384
-    x, y = wide_data(size * 3)
+    model = wide(noisy=False, run_eagerly=True)
+    size, too_many = (128, 384) if BACKEND == "tensorflow" else (448, 896)
+    x, y = wide_data(too_many)
 
     def cell(rows):
         try:
@@ -109,7 +111,7 @@ def notebook(cure):
             sys.last_value = error
             return False
 
-    assert cell(size) and not cell(size * 3)
+    assert cell(size) and not cell(too_many)
     if cure == "safe_fit":
         return safe_fit(model, x[:size], y[:size], size, **QUIET).memguard.events == []
     if cure == "release_memory":

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import pytest
 import zoo
-from children import BACKEND, Child, in_child
+from children import BACKEND, Child, fresh_python, in_child
 from keras import layers
 from keras.optimizers import SGD, Adam
 from models import assert_close, mlp, table, values, wide, wide_data
@@ -64,7 +64,11 @@ def segment(side, fit, folder):
     except Exception as error:
         return is_out_of_memory(error), getattr(error, "__notes__", [""])[-1]
     assert fit is not safe_fit or history.memguard.streamed
-    return model.get_weights(), history.history, (safe_predict if fit is safe_fit else keras.Model.predict)(model, x, 1)
+    return (
+        model.get_weights(),
+        history.history,
+        (safe_predict if fit is safe_fit else keras.Model.predict)(model, x, 1),
+    )
 
 
 @only("tensorflow")
@@ -82,7 +86,7 @@ def test_volumes_one_at_a_time_under_mirrored_strategy(tmp_path):
 
 
 def halve_on_two_devices(size):
-    """With `size`, by hand. Otherwise under a cap that is found by failing."""
+    """With `size`, by hand. Otherwise under a cap."""
     if BACKEND == "tensorflow" and not size:
         children.cap(48)
     scope, (x, y) = two_devices(), wide_data(1024 + 64)
@@ -91,7 +95,8 @@ def halve_on_two_devices(size):
         if BACKEND == "jax" and not size:
             children.cap(130)
         model = wide(Adam(2**-8 * ((size or asked) / asked) ** 0.5))
-        children.blind()
+        if BACKEND == "tensorflow":  # On JAX, the device that has not failed would wait for the other.
+            children.blind()
         history = model.fit(x, y, size, **QUIET) if size else safe_fit(model, x, y, asked, **QUIET)
     return values(model.weights), history.history, size or history.memguard.batch_size
 
@@ -149,7 +154,8 @@ def test_model_parallel_is_refused():
         safe_fit(mlp(), *table())
 
 
-def process(rank, port, megabytes, folder, options):
+def process(rank, port, megabytes, folder, late=False, **options):
+    """Only the second is capped: from the start, or after an epoch."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     keras.utils.set_random_seed(0)
     keras.distribution.initialize(f"127.0.0.1:{port}", 2, rank)
@@ -157,38 +163,27 @@ def process(rank, port, megabytes, folder, options):
     children.return_freed_memory()
     safe_fit(wide(), *wide_data(8), 4, verbose=0)
     model, (x, y) = wide(SGD(0.04), noisy=False), wide_data(2048 + 65)
-    late = options.pop("late", False)
-    callbacks = [MemoryLogger(folder / "memory.jsonl")]
+    callbacks = [MemoryLogger(f"{folder}/memory.jsonl")]
     if rank and late:
         callbacks.append(keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: children.limit_data(megabytes)))
     elif rank:
         children.limit_data(megabytes)
-    try:
-        history = safe_fit(model, x, y, 2048, 1 + late, callbacks=callbacks, **QUIET, **options)
-    except Exception as error:
-        return "\n".join([repr(error), *getattr(error, "__notes__", [])])
-    return (
-        model.get_weights(),
-        history.memguard.batch_size,
-        safe_predict(model, x[:5], verbose=0),
-        history.history["loss"],
-    )
+    history = safe_fit(model, x, y, 2048, 1 + late, callbacks=callbacks, **QUIET, **options)
+    return model.get_weights(), history.memguard.batch_size, safe_predict(model, x[:5]), history.history["loss"]
 
 
-def two_processes(megabytes, folder, **options):
-    """Only the second is capped."""
+def free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    pair = [Child(process, rank, port, megabytes, folder, options) for rank in range(2)]
-    return [child.result() for child in pair]
+        return free.getsockname()[1]
 
 
 @only("jax", "torch")
 @pytest.mark.parametrize("on_oom", ["halve", "accumulate"])
 def test_two_processes_agree_on_a_size(on_oom, tmp_path):
-    first, second = two_processes(130, tmp_path, on_oom=on_oom)
-    assert not isinstance(first, str), (first, second)
+    port = free_port()
+    pair = [Child(process, rank, port, 150, tmp_path, on_oom=on_oom) for rank in range(2)]
+    first, second = (child.result() for child in pair)
     assert_close(first, second, 0)
     size = first[1]
     assert size < 2048
@@ -212,6 +207,11 @@ def test_two_processes_agree_on_a_size(on_oom, tmp_path):
 @only("jax", "torch")
 @pytest.mark.parametrize("options", [{"min_batch_size": 2048}, {"late": True}], ids=["foreseen", "in a collective"])
 def test_when_one_process_cannot_go_on_both_end(options, tmp_path):
-    first, second = two_processes(90, tmp_path, **options)
-    assert "Another process" in first
-    assert "keras_memguard: A batch of 2048 does not fit" in second
+    """As whole programs, as JAX also waits for the others when it exits."""
+    port, folder = free_port(), repr(str(tmp_path))
+    calls = [f"process({rank}, {port}, 60, {folder}, **{options})" for rank in range(2)]
+    pair = [fresh_python(f"from test_distribution import process; {call}") for call in calls]
+    first, second = (children.ending(program, timeout=90) for program in pair)  # JAX would wait for 300 s.
+    assert [program.returncode for program in pair] == [1, 1]
+    assert "keras_memguard: Another process cannot go on" in first.err
+    assert "keras_memguard: A batch of 2048 does not fit" in second.err

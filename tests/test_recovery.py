@@ -205,7 +205,7 @@ def plain_predict_error():
     try:
         wide().predict(wide_data(2048)[0], 2048, verbose=0)
     except Exception as error:
-        return is_out_of_memory(error)
+        return is_out_of_memory(error) or "YNNPACK" in str(error)  # JAX's library gives no cause.
 
 
 def test_validation_evaluation_and_prediction_split_and_training_does_not():

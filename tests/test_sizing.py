@@ -73,7 +73,7 @@ def test_the_frameworks_own_cpu_settings_under_an_rlimit():
     """oneDNN, which is on by default on most CPUs, dies with no exception when it gets no memory."""
     plain, safe = (fresh_python(DEFAULTS, how, TF_ENABLE_ONEDNN_OPTS="1") for how in ("plain", "safe"))
     assert int(finish(safe)) < 512
-    error = plain.communicate()[1]
+    error = children.ending(plain).err
     assert plain.returncode < 0 or "allocat" in error or "YNNPACK" in error
 
 
@@ -90,7 +90,7 @@ def within_limit(extra):
     except MemoryError as error:
         return error.__notes__[-1]
     safe_evaluate(model, x, y, 2048, verbose=0, memory_limit=limit)
-    return report.batch_size, max(children.high_water(), *peaks) - limit
+    return report.batch_size, max([children.high_water(), *peaks]) - limit
 
 
 @capped

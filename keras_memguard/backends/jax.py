@@ -1,5 +1,7 @@
 """JAX as a whole: its devices and processes."""
 
+import atexit
+import faulthandler
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +13,8 @@ import numpy as np
 from keras_memguard.backends.hooks import Hook
 from keras_memguard.backends.jax_engine import GROUPS, JaxEngine
 from keras_memguard.backends.protocol import Backend, Device, Engine, Mode
+
+_EXIT_SECONDS = 10
 
 
 def _name(device: Any) -> str:
@@ -87,6 +91,11 @@ class Jax(Backend):
         from jax.experimental import multihost_utils
 
         return multihost_utils.process_allgather(np.array(values, "int32")).min(axis=0).tolist()
+
+    def leave(self) -> None:
+        # At exit JAX waits five minutes for the others, and they learn nothing until this process is gone.
+        if self.processes()[1] > 1:
+            atexit.register(faulthandler.dump_traceback_later, _EXIT_SECONDS, exit=True, file=2)
 
 
 BACKEND = Jax()

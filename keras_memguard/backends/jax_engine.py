@@ -31,12 +31,26 @@ class Slot(NamedTuple):
     nbytes: int
 
 
+class Program(NamedTuple):
+    run: Any
+    largest: int = 0  # The bytes of the largest value that it computes.
+
+
+def _compile(function: Any, *args: Any) -> Program:
+    traced = function.trace(*args)
+    values = [value.aval for equation in traced.jaxpr.eqns for value in equation.outvars]
+    sizes = (value.size * value.dtype.itemsize for value in values if hasattr(value, "size"))
+    return Program(traced.lower().compile(), max(sizes, default=0))
+
+
 def _local(array: Any) -> Any:
     """The part of a global array that this process holds."""
     if not isinstance(array, jax.Array) or array.is_fully_addressable:
         return array
-    shards = {shard.index[0].start if shard.index else 0: shard.data for shard in array.addressable_shards}
-    return np.concatenate([shards[at] for at in sorted(shards)]) if len(shards) > 1 else shards.popitem()[1]
+    if array.is_fully_replicated:
+        return array.addressable_data(0)
+    shards = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
+    return np.concatenate([shards[at] for at in sorted(shards)])
 
 
 def _signature(tree: Any) -> Any:
@@ -48,7 +62,7 @@ class JaxEngine(Engine):
     def __init__(self, model: Any, mode: Mode, function: Any) -> None:
         super().__init__(model, mode, function)
         self._jit = model.jit_compile and not model.run_eagerly
-        self.footprint_is_exact = bool(self._jit)
+        self.has_analysis = bool(self._jit)
         self._variables = [
             getattr(model.optimizer, "variables", []) if name == "optimizer_variables" else getattr(model, name)
             for name in GROUPS[mode]
@@ -174,16 +188,16 @@ class JaxEngine(Engine):
         (donated, kept), results = jax.lax.scan(step, (donated, kept), stacked)
         return results, donated, {i: kept[i] for i in written}
 
-    def _program(self, body: Body | None, data: Any, args: Any, many: bool = False) -> Any:
+    def _program(self, body: Body | None, data: Any, args: Any, many: bool = False) -> Program:
         function = functools.partial(self._scan) if many else functools.partial(self._pure, body)
         if not self._jit:
-            return function
+            return Program(function)
         programs = self._programs if body is None else self._bodies
         sharded = self._mesh and [x.is_fully_replicated for x in jax.tree.leaves(data)][:1] == [False]
         key = (body, many, bool(sharded), _signature((data, args)))
         if key not in programs:
             jitted = jax.jit(function, donate_argnums=0, out_shardings=self._replicated)
-            programs[key] = jitted.lower(self._get(self._donated), self._get(self._kept), data, args).compile()
+            programs[key] = _compile(jitted, self._get(self._donated), self._get(self._kept), data, args)
         return programs[key]
 
     def _get(self, slots: list[Slot]) -> list[Any]:
@@ -197,10 +211,10 @@ class JaxEngine(Engine):
         data = batch and self._placed(batch)
         return self._execute(self._program(body, data, args), data, args)
 
-    def _execute(self, program: Any, data: Any, args: Any) -> Any:
+    def _execute(self, program: Program, data: Any, args: Any) -> Any:
         if not self._jit:
             data = jax.tree.map(jax.numpy.asarray, data)
-        result, donated, changed = program(self._get(self._donated), self._get(self._kept), data, args)
+        result, donated, changed = program.run(self._get(self._donated), self._get(self._kept), data, args)
         state = self._state
         for (group, position, _), value in zip(self._donated, donated, strict=True):
             state[group][position] = value
@@ -234,11 +248,17 @@ class JaxEngine(Engine):
     def footprint(self, batch: Batch) -> int:
         if not self._jit:
             return self.footprint_by_forward(batch, self._counting)
-        need = self._program(None, self._placed(batch), None).memory_analysis()
+        # On a CPU, operations that are fused into one library call allocate their own intermediates.
+        largest = self._program(None, self._placed(batch), None).largest if jax.default_backend() == "cpu" else 0
+        return self.analysis(batch) + 3 * largest // (jax.process_count() if self._mesh else 1)
+
+    def analysis(self, batch: Batch) -> int:
+        need = self._program(None, self._placed(batch), None).run.memory_analysis()
         if need is None:
             return 0
         inputs = need.argument_size_in_bytes - sum(slot.nbytes for slot in self._all)
-        return need.temp_size_in_bytes + need.output_size_in_bytes - need.alias_size_in_bytes + max(inputs, 0)
+        each = need.temp_size_in_bytes + need.output_size_in_bytes - need.alias_size_in_bytes + max(inputs, 0)
+        return each * (self.replicas if jax.default_backend() == "cpu" else 1)  # CPU devices share one memory.
 
     @contextlib.contextmanager
     def _counting(self, sizes: list[int]) -> Iterator[None]:

@@ -133,6 +133,10 @@ class Backend(ABC):
         """Whatever else the model needs while it is guarded."""
         return []
 
+    def hooks_before(self, model: Any) -> list[Hook]:
+        """What the model needs before Keras first calls a callback."""
+        return []
+
     def settle(self, model: Any) -> None:
         """Leave the model usable after a call that has raised."""
         return None
@@ -150,15 +154,15 @@ class Backend(ABC):
         return list(values)
 
     def leave(self) -> None:
-        """Tell the other processes, which may be waiting in a collective, that this one has failed."""
+        """This process has failed: let it end without the others, which may be waiting for it in a collective."""
         return None
 
 
 class Engine(ABC):
     """Runs one mode's steps of one model, and reads and writes the state that they change."""
 
-    # Whether `footprint` is the compiler's own figure, so that nothing has to be run to measure.
-    footprint_is_exact = False
+    # Whether there is an `analysis`, so that a size need not be run to be measured.
+    has_analysis = False
     # Whether each batch size has to be compiled, which makes measuring at small sizes slow.
     compiles_each_size = False
     # The steps in a run from which `run_many` earns back its compilation.
@@ -265,6 +269,10 @@ class Engine(ABC):
     @abstractmethod
     def footprint(self, batch: Batch) -> int:
         """A generous bound on what a step adds to the memory in use, found without running it."""
+
+    def analysis(self, batch: Batch) -> int:
+        """What the compiler plans to add to the memory in use. A CPU's libraries take more by themselves."""
+        raise NotImplementedError
 
     def footprint_by_forward(self, batch: Batch, counting: Callable[[list[int]], Any]) -> int:
         """`footprint` where there is no graph: count what a prediction on two samples allocates."""

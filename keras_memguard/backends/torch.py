@@ -5,11 +5,16 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import torch
 import torch.distributed
 
+from keras_memguard.backends import anatomy
+from keras_memguard.backends.hooks import Hook
 from keras_memguard.backends.protocol import Backend, Device, Engine, Mode
 from keras_memguard.backends.torch_engine import TorchEngine, current_device
+from keras_memguard.errors import classify
+from keras_memguard.memory.tracebacks import let_go
 
 
 class Torch(Backend):
@@ -51,6 +56,26 @@ class Torch(Backend):
     def free(self) -> None:
         if self.has_accelerator():
             getattr(torch, current_device().type).empty_cache()
+
+    def hooks_before(self, model: Any) -> list[Hook]:
+        build = model._symbolic_build
+
+        # If an operation has no "meta" version, Keras builds the model by running a whole batch.
+        def build_on_less(iterator: Any = None, data_batch: Any = None) -> None:
+            unbuilt = anatomy.Unbuilt(anatomy.optimizers(model))
+            try:
+                return build(iterator, data_batch)
+            except RuntimeError as error:
+                if not classify(error):
+                    raise
+                let_go(error)
+            unbuilt.restore()
+            if data_batch is None:
+                iterator.reset()
+                data_batch = next(iter(iterator))[-1][0]
+            build(data_batch=keras.tree.map_structure(lambda x: x if x is None else x[:2], data_batch))
+
+        return [Hook(model, "_symbolic_build", build_on_less)]
 
     def processes(self) -> tuple[int, int]:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
