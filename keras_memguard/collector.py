@@ -65,10 +65,11 @@ class _Given:
 
 
 class Collector:
-    """`expected` is the number of rows, or 0 if that is not known."""
+    """`expected` is the number of rows, or 0 if that is not known. If `padded`, any beyond are dropped."""
 
-    def __init__(self, out: Any, expected: int) -> None:
+    def __init__(self, out: Any, expected: int, padded: bool) -> None:
         self._out, self._expected = out, expected
+        self._left = expected if padded else None
         self._columns: list[_Growing | _Given] = []
         self._engine: Engine | None = None
         self.latest: Any = None
@@ -76,6 +77,9 @@ class Collector:
     def add(self, engine: Engine, outputs: list[Any]) -> None:
         self._engine, self.latest = engine, engine.gathered(outputs)
         values = keras.tree.flatten(self.latest)
+        if self._left is not None:
+            values = [value[: self._left] for value in values]
+            self._left -= values[0].shape[0]
         if not self._columns and self._out is None:
             self._columns = [_Growing(self._expected) for _ in values]
         elif not self._columns:

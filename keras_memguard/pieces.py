@@ -66,13 +66,14 @@ class Summing(Method):
         """Each piece, with the arguments that tell a body its part of the batch."""
         engine = self.engine
         found: list[list[Any]] = []
-        totals: list[Any] = []
         for piece in () if self._by_rows else engine.parts(batch, cuts):
             found.append(engine.run(piece, self._divisors)[1])
             self._by_rows = all(divisor is None for divisor in found[-1])
             if self._by_rows:
                 break
-            totals = engine.add(totals, found[-1][:])
+        totals = [
+            None if parts[0] is None else functools.reduce(engine.plus, parts) for parts in zip(*found, strict=True)
+        ]
         whole = {"whole": engine.rows_in_step(batch)}
         for i, piece in enumerate(engine.parts(batch, cuts)):
             yield piece, whole if self._by_rows else {**whole, "divisors": found[i], "totals": totals}

@@ -36,8 +36,8 @@ def _takes_arguments_of(method: Callable[..., Any]) -> Callable[[Function], Func
     return decorate
 
 
-def _stream(call: Call, mode: Mode, sequence: ArraySequence, steps: int | None) -> None:
-    feed = call.job.feeds[mode] = streaming.make_feed(sequence, steps, dealt=mode != "predict")
+def _stream(call: Call, mode: Mode, sequence: ArraySequence, steps: int | None, padded: bool = False) -> None:
+    feed = call.job.feeds[mode] = streaming.make_feed(sequence, steps, dealt=mode != "predict", padded=padded)
     if mode != call.mode:
         call.arguments.update(validation_data=(feed,), validation_split=0.0)
         return
@@ -192,13 +192,15 @@ def safe_predict(
         if out is not None:
             raise ValueError("`out` cannot be filled by a model with a `predict` of its own. Leave it out.")
         return call.run()
-    size, steps, rows = call.arguments.get("batch_size"), call.arguments.get("steps"), 0
+    size, steps = call.arguments.get("batch_size"), call.arguments.get("steps")
+    rows, widened = 0, False
     if sequence := streaming.as_sequence(call.data(), size, steps):
         if not (size or steps or call.callbacks or isinstance(call.arguments["x"], ArraySequence)):
-            sequence.batch_size = widest_batch(model, sequence, call.job.options)
+            wide = widest_batch(model, sequence, call.job.options)
+            widened, sequence.batch_size = wide > sequence.batch_size, wide
         rows = len(sequence.rows[: steps and steps * sequence.batch_size])
-        _stream(call, "predict", sequence, steps)
-    collector = call.job.collector = Collector(out, rows)
+        _stream(call, "predict", sequence, steps, padded=widened)
+    collector = call.job.collector = Collector(out, rows, padded=widened)
     if call.callbacks:
         call.callbacks.insert(0, OutputRelay(collector))
     call.run()

@@ -63,15 +63,18 @@ class _Block(NamedTuple):
     shared: bool = False
 
 
-def make_feed(sequence: ArraySequence, steps: int | None, dealt: bool = True) -> Feed:
-    """With several processes, each reads its own rows of every batch, unless they are not `dealt`."""
+def make_feed(sequence: ArraySequence, steps: int | None, dealt: bool = True, padded: bool = False) -> Feed:
+    """With several processes, each reads its own rows of every batch, unless they are not `dealt`.
+
+    A `padded` last batch is filled up with copies of its last row, which saves compiling for its size.
+    """
     backend = backends.active()
     rank, processes = backend.processes()
     rows, size = len(sequence.rows), sequence.batch_size
     last = rows % size or min(size, rows)
     if processes == 1:
         span = size * max(int(_BLOCK // (max(sequence.row_bytes, 1) * size)), 1)
-        blocks = functools.partial(_spans, sequence, span)
+        blocks = functools.partial(_spans, sequence, span, last if padded and last < size < rows else 0)
         count = len(sequence)
     else:
         replicas = backend.replicas()
@@ -88,8 +91,12 @@ def make_feed(sequence: ArraySequence, steps: int | None, dealt: bool = True) ->
     return Feed(lambda: _batches(sequence, blocks()), count, steps or count, first)
 
 
-def _spans(sequence: ArraySequence, span: int) -> Iterator[_Block]:
-    return (_Block(sequence.index(start, start + span)) for start in range(0, len(sequence.rows), span))
+def _spans(sequence: ArraySequence, span: int, to_pad: int) -> Iterator[_Block]:
+    whole = len(sequence.rows) - to_pad
+    for start in range(0, whole, span):
+        yield _Block(sequence.index(start, min(start + span, whole)))
+    if to_pad:
+        yield _Block(np.pad(sequence.rows[whole:], (0, sequence.batch_size - to_pad), "edge"))
 
 
 def _shares(sequence: ArraySequence, rank: int, processes: int, odd: int | None) -> Iterator[_Block]:

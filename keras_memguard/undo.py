@@ -4,10 +4,12 @@ Settings and small variables have an undo point at every step. So have large one
 them is cheap; otherwise they have a snapshot on the host, as often as 1% of the time buys.
 """
 
+import io
 import pickle
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from keras_memguard import backends
@@ -26,31 +28,18 @@ class Snapshot:
     def __init__(self, engine: Engine, slots: list[Any], in_memory: bool) -> None:
         start = time.perf_counter()
         self._engine, self._slots = engine, slots
-        self._arrays: list[Any] = []
-        self._file = None if in_memory else tempfile.TemporaryFile()  # noqa: SIM115 - see `close`.
+        self._file = io.BytesIO() if in_memory else tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
         for slot in slots:
-            array = engine.read(slot)
-            if self._file:
-                pickle.dump(array, self._file, protocol=5)
-            else:
-                self._arrays.append(array if getattr(array, "base", None) is None else array.copy())
+            pickle.dump(engine.read(slot), self._file, protocol=5)
         now = time.perf_counter()
         self.good_until = now + (now - start) / _RUN_SHARE
         self.batches_since = 0
 
-    def _values(self) -> Iterator[Any]:
-        if self._file:
-            self._file.seek(0)
-            yield from (pickle.load(self._file) for _ in self._slots)
-        yield from self._arrays
-
     def restore(self) -> None:
-        for slot, value in zip(self._slots, self._values(), strict=True):
-            self._engine.write(slot, value)
-
-    def __del__(self) -> None:
-        if getattr(self, "_file", None):
-            self._file.close()  # type: ignore[union-attr]
+        self._file.seek(0)
+        for slot in self._slots:
+            self._engine.write(slot, pickle.load(self._file))
 
 
 class Undo:

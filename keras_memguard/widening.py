@@ -1,5 +1,6 @@
 """Choose a batch size for predictions where the user has left it open."""
 
+import math
 from typing import Any
 
 from keras_memguard import backends
@@ -28,4 +29,4 @@ def widest_batch(model: Any, sequence: ArraySequence, options: Options) -> int:
     room = min(_WORKING_SET[backend.has_accelerator()], limit.free / 16 if limit else _WORKING_SET[False])
     while size < min(_WIDEST, rows) and size * 2 * per_sample <= room:
         size *= 2
-    return size
+    return max(math.ceil(rows / math.ceil(rows / size)), sequence.batch_size)  # So the last is nearly full.

@@ -61,15 +61,21 @@ def arrays_kept(place: Callable[[], AbstractContextManager[Any]]) -> Iterator[No
 
 
 class Ticket:
-    """Passes through Keras's JAX iterator, which would copy a batch to the device, as a dict's key."""
+    """Stands in for each batch of a pass, so that a step takes as many as it wants, and from the host.
+
+    It travels as a dict's key, which Keras's iterators neither convert nor copy to the device.
+    """
 
     def __init__(self, batches: Iterator[Any]) -> None:
         self.batches = batches
 
     @staticmethod
-    def of(item: Any) -> "Ticket | None":
+    def redeem(item: Any, count: int) -> list[Any] | None:
+        """Up to `count` batches, or StopIteration. None if `item` is data."""
         key = next(iter(item), None) if isinstance(item, dict) else None
-        return key if isinstance(key, Ticket) else None
+        if not isinstance(key, Ticket):
+            return None
+        return [next(key.batches), *itertools.islice(key.batches, count - 1)]
 
 
 class Feed(DataAdapter):
@@ -100,14 +106,17 @@ class Feed(DataAdapter):
         while self._passes:
             self._passes.pop().close()
 
+    def _tickets(self) -> Iterator[Any]:
+        return itertools.repeat({Ticket(iter(self)): ()}) if self.running else iter(self)
+
     def get_tf_dataset(self) -> Any:
         import tensorflow as tf
 
         # Keras passes a dataset that is already distributed through, and only iterates over it.
-        return type("Stream", (tf.distribute.DistributedDataset,), {"__iter__": lambda _: iter(self)})()
+        return type("Stream", (tf.distribute.DistributedDataset,), {"__iter__": lambda _: self._tickets()})()
 
     def get_jax_iterator(self, super_batch: int | None = None) -> Iterator[Any]:
-        return itertools.repeat({Ticket(iter(self)): ()}) if self.running else iter(self)
+        return self._tickets()
 
     def get_torch_dataloader(self) -> Any:
         import torch

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ GROUPS = {
     "predict": ("trainable_variables", "non_trainable_variables"),
 }
 _copy = jax.jit(lambda arrays: [array.copy() for array in arrays])
+_add = jax.jit(lambda totals, values: jax.tree.map(operator.add, totals, values), donate_argnums=0)
 
 
 class Slot(NamedTuple):
@@ -76,13 +78,14 @@ class JaxEngine(Engine):
         for slot in self._all:
             self._by_variable.setdefault(id(self._variables[slot.group][slot.position]), []).append(slot)
         self._state: Any = None
+        self._pending: list[Any] = []
         self._mesh = self._replicated = None
         if distribution := keras.distribution.distribution():
             self._mesh = distribution.device_mesh.backend_mesh
             self._replicated = jax.sharding.NamedSharding(self._mesh, jax.sharding.PartitionSpec())
             self.replicas = max(distribution.device_mesh.shape[0] // jax.process_count(), 1)
         elif self._jit:
-            self.many_pays_from = 1500
+            self.many_pays_from = 2000 if mode == "train" else 700
         # Only large variables are donated to the step. The others keep their old value for free.
         self._layout = super().state()
         self._donated = self._layout.large if self._jit else []
@@ -99,10 +102,7 @@ class JaxEngine(Engine):
         # Keras keeps copies of the lists to write back, which would miss what happens before an error.
         vars(self.model)["_jax_state"] = dict(zip(GROUPS[self.mode], self._state, strict=True))
         first = next(iterator)
-        if (ticket := Ticket.of(first)) is not None:
-            items = list(itertools.islice(ticket.batches, count))
-            if not items:
-                raise StopIteration
+        if items := Ticket.redeem(first, count):
             return list(map(self.batch, items))
         if count == 1:
             items = [first]
@@ -209,9 +209,13 @@ class JaxEngine(Engine):
 
     def run(self, batch: Batch | None, body: Body | None = None, args: Any = None) -> Any:
         data = batch and self._placed(batch)
-        return self._execute(self._program(body, data, args), data, args)
+        return self._execute(self._program(body, data, args), data, args, wait=body is None)
 
-    def _execute(self, program: Program, data: Any, args: Any) -> Any:
+    def wait(self) -> None:
+        pending, self._pending = self._pending, []
+        jax.block_until_ready(pending)
+
+    def _execute(self, program: Program, data: Any, args: Any, wait: bool = True) -> Any:
         if not self._jit:
             data = jax.tree.map(jax.numpy.asarray, data)
         result, donated, changed = program.run(self._get(self._donated), self._get(self._kept), data, args)
@@ -219,8 +223,10 @@ class JaxEngine(Engine):
         for (group, position, _), value in zip(self._donated, donated, strict=True):
             state[group][position] = value
         # A failure is only reported to whoever waits, and all results of one program share its fate.
-        outputs = jax.tree.leaves((result, donated, changed))
-        jax.block_until_ready(outputs[:1] if self._jit else outputs)
+        outputs = jax.tree.leaves((result, changed, donated))
+        self._pending += outputs[:1] if self._jit else outputs
+        if wait or not self._jit:
+            self.wait()
         for i, value in changed.items():
             group, position, _ = self._kept[i]
             state[group][position] = value
@@ -231,6 +237,11 @@ class JaxEngine(Engine):
         return self.unstack(
             self._execute(self._program(None, stacked, None, many=True), stacked, None), len(batches)
         )
+
+    def add(self, totals: list[Any], values: list[Any]) -> list[Any]:
+        sums = _add(totals, values) if totals else values[:]
+        values.clear()
+        return sums
 
     def forward(self, batch: Batch) -> tuple[Any, bool]:
         x = keras.utils.pack_x_y_sample_weight(keras.utils.unpack_x_y_sample_weight(batch.data)[0])
@@ -303,6 +314,10 @@ class JaxEngine(Engine):
         if not isinstance(value, jax.Array):
             value = jax.numpy.array(value) if self._mesh is None else self._put(self._replicated, np.array(value))
         self._state[slot.group][slot.position] = value
+
+    def clean_up(self, state: State, all_held: bool) -> None:
+        with contextlib.suppress(RuntimeError):
+            self.wait()
 
     def is_damaged(self) -> bool:
         try:

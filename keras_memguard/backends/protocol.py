@@ -245,7 +245,11 @@ class Engine(ABC):
 
     @abstractmethod
     def run(self, batch: Batch | None, body: Body | None = None, args: Any = None) -> Any:
-        """Run `body`, by default the model's step. A failed allocation raises here, not later."""
+        """Run `body`, by default the model's step. A failure raises here, or for a body at the latest in `wait`."""
+
+    def wait(self) -> None:
+        """Return when all that has been run has succeeded."""
+        return None
 
     def run_many(self, batches: list[Batch]) -> list[Any]:
         """Run the model's step on batches of one shape in a single dispatch."""
@@ -349,7 +353,7 @@ class Engine(ABC):
         settings = anatomy.unique(slot for variable in kept for slot in self.slots(variable))
         taken = set(map(id, settings))
         slots = [slot for variable in others for slot in self.slots(variable)] + self.loose_slots(attached)
-        state, total = State(settings, [], [], 0), 0
+        state, total = State([] if self.mode == "predict" else settings, [], [], 0), 0
         for slot in sorted(anatomy.unique(slots), key=self.size):
             if id(slot) not in taken:
                 total += self.size(slot)

@@ -16,6 +16,7 @@ from tensorflow.python.distribute.values import PerReplica
 from tensorflow.python.framework import op_callbacks
 
 from keras_memguard.backends import anatomy
+from keras_memguard.backends.feed import Ticket
 from keras_memguard.backends.losses import rows_of, weighed
 from keras_memguard.backends.protocol import Batch, Body, Engine, Mode, State, run_forward
 from keras_memguard.backends.tensorflow_graphs import Graph, any_batch_size, any_slices
@@ -60,9 +61,9 @@ class TensorFlowEngine(Engine):
         self._sparing = host.sparing if host.rlimits() else contextlib.nullcontext
 
     def receive(self, args: tuple[Any, ...], count: int) -> list[Batch]:
-        items = args[0] if self.mode == "predict" else list(itertools.islice(args[0], count))
-        if not items:
-            raise StopIteration
+        source = iter(args[0])  # For predictions, a list.
+        first = next(source)
+        items = Ticket.redeem(first, count) or [first, *itertools.islice(source, count - 1)]
         batches = [self.batch(data) for data in items]
         if any(map(_is_absent, batches[0].leaves)):  # How tf.data carries None.
             return [self._map(batch, lambda x: None if _is_absent(x) else x) for batch in batches]
