@@ -38,7 +38,7 @@ def budget(memory_limit: int | None) -> Budget | None:
         cached = backend.cached_on_host()
         in_use = [host.resident() - cached] if memory_limit else []
         for name, free, total, fatal in host.limits():
-            if devices and not fatal:  # An allocator that grows by doubling, and an rlimit counts what it reserves.
+            if not fatal and backend.reserves_double():
                 free //= 2
             found.append(Budget(f"of {name}", free + cached, total, fatal or backend.dies_without_memory))
     if memory_limit:

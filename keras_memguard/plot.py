@@ -27,7 +27,7 @@ def plot_memory(rows: Sequence[dict[str, Any]], marks: Sequence[tuple[int, str]]
         used, peak, limit = ([row.get(f"{key}_{part}_mb") for row in rows] for part in ("mem", "peak", "limit"))
         top, lowest = max(filter(None, peak), default=1), min(filter(None, limit), default=None)
         dots = {"marker": "o", "markersize": 4} if len(rows) <= 40 else {}
-        axes.plot(epochs, peak, color=_PEAK, label="peak", **dots)
+        axes.plot(epochs, peak, color=_PEAK, label="peak", linewidth=3, **dots)  # Shows where the two coincide.
         axes.plot(epochs, used, color=_USED, label="at the epoch's end", **dots)
         title = f"{name} memory"
         if lowest and lowest <= top * _NEAR:

@@ -116,7 +116,6 @@ class Recovery:
                 outputs = self.engine.run(batch)
             else:
                 outputs = self._method.run(batch, plan.cuts, plan.ratio)
-                self.engine.wait()
             self._undo.commit()
             return plan, outputs
         except BaseException as error:

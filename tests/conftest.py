@@ -10,6 +10,9 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Compiling is most of these tests' time.
 os.environ.setdefault("MPLBACKEND", "agg")
+# The caps are on the CPU. `test_gpu.py` shows the cards again.
+HIDDEN_CARDS = {"CUDA_VISIBLE_DEVICES": "-1", "JAX_PLATFORMS": "cpu"}
+os.environ.update(HIDDEN_CARDS)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -100,7 +100,7 @@ def notebook(cure):
     """A cell fails, and the notebook keeps its traceback."""
     children.cap(64 if BACKEND == "tensorflow" else 128)
     model = wide(noisy=False, run_eagerly=True)
-    size, too_many = (128, 384) if BACKEND == "tensorflow" else (448, 896)
+    size, too_many = (160, 288) if BACKEND == "tensorflow" else (448, 896)
     x, y = wide_data(too_many)
 
     def cell(rows):

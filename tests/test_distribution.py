@@ -12,7 +12,7 @@ import pytest
 import zoo
 from children import BACKEND, Child, fresh_python, in_child
 from keras import layers
-from keras.optimizers import SGD, Adam
+from keras.optimizers import SGD, Adam, AdamW
 from models import assert_close, mlp, table, values, wide, wide_data
 from test_accumulation import tagger
 
@@ -144,6 +144,24 @@ def piece_sizes():
 @only("tensorflow")
 def test_no_replica_gets_an_empty_piece():
     assert in_child(piece_sizes) == [6, 6, 6, 6, 6, 3]
+
+
+def one_row_left_over():
+    """Against one device. Keras would give that row half its gradient, and the other replica nothing."""
+    x, y = table(17)
+    expected = mlp(AdamW(0.01 * 0.5**0.5, weight_decay=0.5 * 0.5**0.5), metrics=["mae"])
+    return expected.fit(x, y, 4, 2, **QUIET).history, expected.get_weights()
+
+
+def one_row_left_over_on_two_devices():
+    with two_devices()(), faults.above(4):
+        model = mlp(AdamW(0.01, weight_decay=0.5), metrics=["mae"])
+        return safe_fit(model, *table(17), 8, 2, **QUIET).history, model.get_weights()
+
+
+@only("tensorflow", "jax")
+def test_halving_with_decay_and_one_row_left_over():
+    assert_close(in_child(one_row_left_over_on_two_devices), one_row_left_over())
 
 
 @only("jax")

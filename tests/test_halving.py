@@ -94,7 +94,7 @@ def test_steps_per_execution():
 def test_both_optimizers_of_a_gan_are_undone_and_rescaled():
     model = zoo.gan(0.04, 0.02)
     halved(model, y=None)
-    expected = zoo.gan(0.01, 0.01)
+    expected = zoo.gan(0.01, 0.01, oracle=True)
     expected.fit(X, batch_size=4, epochs=2, **QUIET)
     assert_same_model(model, expected)
     assert [int(optimizer.iterations) for optimizer in model.optimizers.values()] == [8, 8]

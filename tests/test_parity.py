@@ -215,7 +215,8 @@ def test_vae_without_targets():
 
 @only("tensorflow", "torch")
 def test_gan():
-    check_fit(zoo.gan, lambda: {"x": X, "batch_size": 25}, streamed=True)
+    models = iter([zoo.gan(oracle=True), zoo.gan()])
+    check_fit(models.__next__, lambda: {"x": X, "batch_size": 25}, streamed=True)
 
 
 def test_an_overridden_fit_gets_its_arguments_untouched():
@@ -248,11 +249,21 @@ def test_memory_guard_in_a_plain_fit():
 def test_steps_that_share_a_dispatch():
     x, y = table(1605)
     plain, model = mlp("adam", hidden=NOISY), mlp("adam", hidden=NOISY)
-    arguments = {"batch_size": 8, "epochs": 8 if BACKEND == "jax" else 2, "shuffle": False, "verbose": 0}
+    arguments = {"batch_size": 8, "epochs": 11 if BACKEND == "jax" else 2, "shuffle": False, "verbose": 0}
     history, expected = safe_fit(model, x, y, **arguments), plain.fit(x, y, **arguments)
     assert_same_history(history, expected, 1e-4)
     assert_same_model(model, plain, 1e-4)
     assert int(model.optimizer.iterations) == int(plain.optimizer.iterations)
+    assert_close(safe_evaluate(model, x, y, 2, verbose=0), model.evaluate(x, y, 2, verbose=0))
+    assert_close(safe_predict(model, x, 2, verbose=0), model.predict(x, 2, verbose=0))
+
+
+def test_a_widened_prediction_has_exactly_its_rows():
+    model, x = zoo.two_heads(), table(10_001)[0]
+    x, out = {"a": x, "b": pd.DataFrame(x[:, :2])}, [np.zeros((10_001, 1)), np.zeros((10_001, 3))]
+    expected = model.predict(x, 1024, verbose=0)
+    assert_close(safe_predict(model, x, verbose=0), expected)
+    assert_close(safe_predict(model, x, verbose=0, out=out), expected)
 
 
 def test_callbacks_of_evaluate_and_predict():

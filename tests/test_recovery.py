@@ -18,7 +18,7 @@ pytestmark = pytest.mark.capped
 only = pytest.mark.only
 RATE = 2**-8
 QUIET = {"shuffle": False, "verbose": 0}
-CAP = 48 if BACKEND == "tensorflow" else 120
+CAP = {"tensorflow": 48, "jax": 170, "torch": 120}[BACKEND]
 MODES = [
     pytest.param({}, id="default"),
     pytest.param({"jit_compile": True}, id="xla", marks=only("tensorflow")),
@@ -101,9 +101,12 @@ def test_a_cnn_that_fits_at_32_is_asked_for_128():
     assert [child.result() for child in plain] == [True, True]
 
 
+LATE = 512 if BACKEND == "tensorflow" else 2048
+
+
 def late_failure(folder, size):
     """From the third epoch on something else holds memory; or, given `size`, the run is halved by hand."""
-    x, y = wide_data(512)
+    x, y = wide_data(LATE)
     held = []
     callbacks = [
         keras.callbacks.EarlyStopping("val_loss", min_delta=1e9, patience=3),
@@ -113,16 +116,18 @@ def late_failure(folder, size):
     arguments = {"validation_data": (x[:16], y[:16]), **QUIET}
     if size:
         model = wide()
-        first = model.fit(x, y, 512, 2, **arguments).history
-        model.optimizer.learning_rate = RATE * (size / 512) ** 0.5
+        first = model.fit(x, y, LATE, 2, **arguments).history
+        model.optimizer.learning_rate = RATE * (size / LATE) ** 0.5
         return model, first, model.fit(x, y, size, 2, **arguments).history
-    children.cap(128 if BACKEND == "tensorflow" else 400)
+    children.cap(128 if BACKEND == "tensorflow" else 1000)
 
     def squeeze():
-        held.append(children.ballast(80)) if BACKEND == "tensorflow" else children.limit_data(56)
+        held.append(children.ballast(80)) if BACKEND == "tensorflow" else children.limit_data(
+            290 if BACKEND == "jax" else 155
+        )
 
     model = wide()
-    history = safe_fit(model, x, y, 512, 10, callbacks=[*callbacks, at_epoch(2, squeeze)], **arguments)
+    history = safe_fit(model, x, y, LATE, 10, callbacks=[*callbacks, at_epoch(2, squeeze)], **arguments)
     return model.get_weights(), history.history, history.epoch, history.memguard
 
 

@@ -23,10 +23,10 @@ def hungry():
 
 
 def from_512(fit, size=512):
-    children.cap(100 if BACKEND == "tensorflow" else 160)
+    children.cap({"tensorflow": 100, "jax": 185, "torch": 160}[BACKEND])
     failures, model = children.count_failures(), hungry()
     try:
-        history = fit(model, np.ones((size, 256, 4), "float32"), np.ones(size), size, **QUIET)
+        history = fit(model, np.ones((512, 256, 4), "float32"), np.ones(512), size, **QUIET)
         values(model.weights)
     except Exception as error:
         return "failed" if is_out_of_memory(error) else repr(error)

@@ -158,5 +158,6 @@ class Gan(keras.Model):
         return loss
 
 
-def gan(sgd_rate=0.04, adam_rate=0.02):
-    return compiled(lambda: Gan(sgd_rate, adam_rate))
+def gan(sgd_rate=0.04, adam_rate=0.02, oracle=False):
+    """In Keras's own TensorFlow graph this model's result varies between runs, so an oracle runs eagerly."""
+    return compiled(lambda: Gan(sgd_rate, adam_rate), run_eagerly=oracle)

@@ -46,6 +46,9 @@ class Jax(Backend):
         gpus = [device for device in jax.local_devices() if device.platform == "gpu"]
         return {_name(device): (device.local_hardware_id, device.device_kind) for device in gpus}
 
+    def reserves_double(self) -> bool:
+        return True  # A step gives its memory back only after the next has taken its own.
+
     def drop_caches(self) -> None:
         super().drop_caches()
         jax.clear_caches()

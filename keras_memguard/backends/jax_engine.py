@@ -78,7 +78,6 @@ class JaxEngine(Engine):
         for slot in self._all:
             self._by_variable.setdefault(id(self._variables[slot.group][slot.position]), []).append(slot)
         self._state: Any = None
-        self._pending: list[Any] = []
         self._mesh = self._replicated = None
         if distribution := keras.distribution.distribution():
             self._mesh = distribution.device_mesh.backend_mesh
@@ -209,13 +208,9 @@ class JaxEngine(Engine):
 
     def run(self, batch: Batch | None, body: Body | None = None, args: Any = None) -> Any:
         data = batch and self._placed(batch)
-        return self._execute(self._program(body, data, args), data, args, wait=body is None)
+        return self._execute(self._program(body, data, args), data, args)
 
-    def wait(self) -> None:
-        pending, self._pending = self._pending, []
-        jax.block_until_ready(pending)
-
-    def _execute(self, program: Program, data: Any, args: Any, wait: bool = True) -> Any:
+    def _execute(self, program: Program, data: Any, args: Any) -> Any:
         if not self._jit:
             data = jax.tree.map(jax.numpy.asarray, data)
         result, donated, changed = program.run(self._get(self._donated), self._get(self._kept), data, args)
@@ -223,10 +218,8 @@ class JaxEngine(Engine):
         for (group, position, _), value in zip(self._donated, donated, strict=True):
             state[group][position] = value
         # A failure is only reported to whoever waits, and all results of one program share its fate.
-        outputs = jax.tree.leaves((result, changed, donated))
-        self._pending += outputs[:1] if self._jit else outputs
-        if wait or not self._jit:
-            self.wait()
+        outputs = jax.tree.leaves((result, donated, changed))
+        jax.block_until_ready(outputs[:1] if self._jit else outputs)
         for i, value in changed.items():
             group, position, _ = self._kept[i]
             state[group][position] = value
@@ -314,10 +307,6 @@ class JaxEngine(Engine):
         if not isinstance(value, jax.Array):
             value = jax.numpy.array(value) if self._mesh is None else self._put(self._replicated, np.array(value))
         self._state[slot.group][slot.position] = value
-
-    def clean_up(self, state: State, all_held: bool) -> None:
-        with contextlib.suppress(RuntimeError):
-            self.wait()
 
     def is_damaged(self) -> bool:
         try:

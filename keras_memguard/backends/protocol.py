@@ -109,6 +109,10 @@ class Backend(ABC):
         """Host memory that the allocator has taken for good, and can use again."""
         return 0
 
+    def reserves_double(self) -> bool:
+        """Whether steps on a CPU can reserve twice the memory that they touch, which an rlimit counts."""
+        return False
+
     def free(self) -> None:
         """Hand back what the allocator has cached."""
         return None
@@ -245,11 +249,7 @@ class Engine(ABC):
 
     @abstractmethod
     def run(self, batch: Batch | None, body: Body | None = None, args: Any = None) -> Any:
-        """Run `body`, by default the model's step. A failure raises here, or for a body at the latest in `wait`."""
-
-    def wait(self) -> None:
-        """Return when all that has been run has succeeded."""
-        return None
+        """Run `body`, by default the model's step. A failed allocation raises here, not later."""
 
     def run_many(self, batches: list[Batch]) -> list[Any]:
         """Run the model's step on batches of one shape in a single dispatch."""

@@ -56,6 +56,9 @@ class TensorFlow(Backend):
                 return self._most_on_host - device.used
         return 0
 
+    def reserves_double(self) -> bool:
+        return bool(self.devices())  # Those allocators grow by doubling.
+
     def reset_peaks(self) -> None:
         self.cached_on_host()
         for device in self.devices():

@@ -1,0 +1,72 @@
+"""The undocumented parts of Keras that `backends/` leans on. A failure here names what a release has changed."""
+
+import inspect
+
+import keras
+import pytest
+from keras import layers, ops
+from models import BACKEND, NOISY, assert_close, mlp, table
+
+from keras_memguard.backends import anatomy
+
+X, Y = table()
+
+PRIVATE = {
+    "model": "_call_has_training_arg _clear_losses _compile_loss _flatten_layers _functional _symbolic_build",
+    "functional": "_inputs_struct _nodes_by_depth _outputs_struct",
+    "layer": "_build_shapes_dict _inbound_nodes _non_trainable_variables _seed_generators _trainable_variables",
+    "loss": "_flat_losses",
+    "optimizer": "_get_current_learning_rate _iterations _learning_rate _trainable_variables "
+    "_trainable_variables_indices _untrack_variable _variables",
+    "variable": "_value",
+}
+BY_BACKEND = {
+    "tensorflow": "_maybe_symbolic_build",
+    "jax": "_get_jax_state _jax_state _jax_state_synced _purge_model_variables",
+    "torch": "",
+}
+
+
+def test_private_attributes():
+    model = mlp("adam", hidden=NOISY)
+    model.fit(X, Y, verbose=0)
+    owners = [model, model._functional, model.layers[1], model._compile_loss, model.optimizer, model.weights[0]]
+    wanted = [*zip(owners, PRIVATE.values(), strict=True), (model, BY_BACKEND[BACKEND])]
+    assert [name for owner, names in wanted for name in names.split() if not hasattr(owner, name)] == []
+
+
+def test_fit_looks_up_its_step_function_each_time():
+    model, seen = mlp(), []
+
+    def wrap(logs):
+        step = model.train_function
+        model.train_function = lambda *args: seen.append(args) or step(*args)
+
+    model.fit(X, Y, 25, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_train_begin=wrap)])
+    assert [len(args) for args in seen[:2]] == [2 if BACKEND == "jax" else 1] * 2
+    assert isinstance(seen[0][-1], list) if BACKEND == "torch" else hasattr(seen[0][-1], "__next__")
+
+
+def test_validation_is_told_apart_by_its_argument():
+    assert "_use_cached_eval_dataset=True" in inspect.getsource(inspect.getmodule(inspect.unwrap(keras.Model.fit)))
+
+
+def test_the_rate_and_the_decay_come_from_one_method():
+    weight, optimizer = keras.Variable(1.0), keras.optimizers.SGD(0.5, weight_decay=0.5)
+    optimizer._get_current_learning_rate = lambda: ops.convert_to_tensor(0.1)
+    optimizer.apply([ops.convert_to_tensor(1.0)], [weight])
+    assert_close(ops.convert_to_numpy(weight), 1 - 0.1 * 0.5 - 0.1)
+
+
+def test_activity_regularizers_became_a_mean_in_the_release_that_we_assume():
+    layer = layers.Identity(activity_regularizer=keras.regularizers.L1(1.0))
+    layer(ops.ones((4, 1)))
+    assert float(layer.losses[0]) == (4 if anatomy.KERAS_VERSION < (3, 14) else 1)
+
+
+@pytest.mark.parametrize(
+    ("callback", "watches"),
+    [(keras.callbacks.EarlyStopping(), False), (keras.callbacks.TerminateOnNaN(), True)],
+)
+def test_default_hooks_are_marked(callback, watches):
+    assert anatomy.watches_batches(callback) == watches
