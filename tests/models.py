@@ -2,9 +2,14 @@
 
 import keras
 import numpy as np
+import pytest
 from keras import layers, ops
 
 BACKEND = keras.backend.backend()
+
+
+def unless_old_keras(reason, backends=(BACKEND,)):
+    return pytest.mark.skipif(keras.__version__.startswith("3.10.") and BACKEND in backends, reason=reason)
 
 
 def table(rows=50, columns=4, seed=0):

@@ -9,7 +9,7 @@ import zoo
 from children import BACKEND, in_child
 from keras import layers, losses, ops, regularizers
 from keras.optimizers import SGD, AdamW, schedules
-from models import NOISY, assert_close, assert_same_model, mlp, table, values
+from models import NOISY, assert_close, assert_same_model, mlp, table, unless_old_keras, values
 
 from keras_memguard import safe_evaluate, safe_fit
 
@@ -108,6 +108,8 @@ def test_equals_the_whole_batch_under_a_real_cap(make):
     assert_close((state, history), train(make, False)[:2])
 
 
+@unless_old_keras("its masked metrics depend on the batch size", ["torch"])
+@pytest.mark.core
 def test_switches_on_mid_run_with_uneven_pieces():
     keras.utils.set_random_seed(0)
     model, data = tagger(layers.Identity())

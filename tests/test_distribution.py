@@ -198,6 +198,7 @@ def free_port():
 
 @only("jax", "torch")
 @pytest.mark.parametrize("on_oom", ["halve", "accumulate"])
+@pytest.mark.core
 def test_two_processes_agree_on_a_size(on_oom, tmp_path):
     port = free_port()
     pair = [Child(process, rank, port, 150, tmp_path, on_oom=on_oom) for rank in range(2)]

@@ -7,7 +7,17 @@ import pytest
 import zoo
 from keras import layers, ops
 from keras.optimizers import SGD, Adam, AdamW, schedules
-from models import BACKEND, NOISY, Recorder, assert_close, assert_same_history, assert_same_model, mlp, table
+from models import (
+    BACKEND,
+    NOISY,
+    Recorder,
+    assert_close,
+    assert_same_history,
+    assert_same_model,
+    mlp,
+    table,
+    unless_old_keras,
+)
 from test_parity import Batches, tf_data
 
 from keras_memguard import MemoryGuard, safe_fit
@@ -100,6 +110,20 @@ def test_both_optimizers_of_a_gan_are_undone_and_rescaled():
     assert [int(optimizer.iterations) for optimizer in model.optimizers.values()] == [8, 8]
 
 
+def test_a_model_that_writes_to_its_input():
+    def make(rate):
+        def scale(x):
+            x /= 4  # In place, on torch.
+            return x
+
+        return zoo.compiled(lambda: zoo.Chain(scale, keras.layers.Dense(1)), SGD(rate), "mse")
+
+    model, expected = make(0.04), make(0.01)
+    halved(model)
+    expected.fit(X.copy(), Y, 4, **QUIET), expected.fit(X.copy(), Y, 4, **QUIET)
+    assert_same_model(model, expected)
+
+
 def test_a_vae_that_draws_random_numbers_is_split():
     model = zoo.vae(Adam(0.02))
     halved(model, x=X[:48], y=None)
@@ -148,6 +172,7 @@ def test_a_second_call_does_not_compound():
     assert_same_model(model, expected)
 
 
+@unless_old_keras("its own fit fails", ["jax"])
 def test_the_smaller_size_survives_a_recompile():
     model, guard = zoo.frozen(0.04), MemoryGuard()
     with faults.above(4) as failed:

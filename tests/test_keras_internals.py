@@ -27,6 +27,7 @@ BY_BACKEND = {
 }
 
 
+@pytest.mark.core
 def test_private_attributes():
     model = mlp("adam", hidden=NOISY)
     model.fit(X, Y, verbose=0)
@@ -35,6 +36,7 @@ def test_private_attributes():
     assert [name for owner, names in wanted for name in names.split() if not hasattr(owner, name)] == []
 
 
+@pytest.mark.core
 def test_fit_looks_up_its_step_function_each_time():
     model, seen = mlp(), []
 

@@ -77,8 +77,8 @@ def test_examples(code, backend, tmp_path, monkeypatch):
     ranks = range(2 if "distribution.initialize" in code else 1)
     started = [fresh_python(code, *arguments, i, KERAS_BACKEND=backend, GLOO_SOCKET_IFNAME="lo") for i in ranks]
     first, *others = map(finish, started)
-    assert "Epoch 1/" in first
-    assert not any("Epoch 1/" in out for out in others)
+    assert "loss: " in first
+    assert not any("loss: " in out for out in others)
 
 
 def test_links_lead_somewhere():

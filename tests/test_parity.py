@@ -8,7 +8,17 @@ import pytest
 import scipy.sparse
 import zoo
 from keras import layers, ops
-from models import BACKEND, NOISY, Recorder, assert_close, assert_same_history, assert_same_model, mlp, table
+from models import (
+    BACKEND,
+    NOISY,
+    Recorder,
+    assert_close,
+    assert_same_history,
+    assert_same_model,
+    mlp,
+    table,
+    unless_old_keras,
+)
 
 from keras_memguard import ArraySequence, MemoryGuard, safe_evaluate, safe_fit, safe_predict
 
@@ -73,6 +83,7 @@ def test_containers(kind, tmp_path):
     assert_close(safe_evaluate(model, x, y, 25, verbose=0), plain.evaluate(x, y, 25, verbose=0))
 
 
+@pytest.mark.core
 def test_nested_inputs_and_outputs():
     x, y = {"a": X, "b": X[:, :2]}, [Y, LABELS]
     weights = np.linspace(0.5, 2, 50)
@@ -81,6 +92,7 @@ def test_nested_inputs_and_outputs():
     assert_close(safe_evaluate(model, x, y, **arguments), plain.evaluate(x, y, **arguments))
 
 
+@unless_old_keras("its own fit fails")
 def test_an_input_that_is_none():
     class Optional(keras.Model):
         def __init__(self):
@@ -208,6 +220,7 @@ def test_xla():
     check_all(lambda: mlp(adam(), hidden=NOISY, jit_compile=True), X, Y)
 
 
+@pytest.mark.core
 def test_vae_without_targets():
     model, plain = check_fit(zoo.vae, lambda: {"x": X, "batch_size": 25}, streamed=True)
     assert_close(safe_predict(model, X, verbose=0), plain.predict(X, verbose=0))
@@ -234,10 +247,12 @@ def test_an_overridden_fit_gets_its_arguments_untouched():
     check_fit(make, lambda: {"x": X, "y": Y, "sample_weight": X[:, 0] ** 2, "batch_size": 25}, fit, streamed=False)
 
 
+@unless_old_keras("its own fit fails", ["jax"])
 def test_a_callback_that_unfreezes_and_recompiles():
     check_fit(zoo.frozen, lambda: {"x": X, "y": Y, "batch_size": 25, "epochs": 3, "callbacks": [zoo.Unfreeze()]})
 
 
+@pytest.mark.core
 def test_memory_guard_in_a_plain_fit():
     def fit(model, callbacks, **kwargs):
         return model.fit(callbacks=[*callbacks, MemoryGuard()], **kwargs)

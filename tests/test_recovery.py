@@ -60,6 +60,7 @@ def recover(blind, options):
 
 
 @pytest.mark.parametrize("options", MODES)
+@pytest.mark.core
 def test_halving_equals_the_run_made_by_hand(options):
     """With BatchNorm, Dropout and Adam: once when the limit is foreseen, and once when it is hit."""
     plain = Child(plain_fit_error, CAP, too_many(True, options), **options)
@@ -213,6 +214,7 @@ def plain_predict_error():
         return is_out_of_memory(error) or "YNNPACK" in str(error)  # JAX's library gives no cause.
 
 
+@pytest.mark.core
 def test_validation_evaluation_and_prediction_split_and_training_does_not():
     plain = Child(plain_predict_error)
     results, report = in_child(validate_and_predict, True)
@@ -257,6 +259,7 @@ def give_up(**options):
     return caught.value.__notes__[-1]
 
 
+@pytest.mark.core
 def test_giving_up_raises_the_back_ends_error_and_leaves_the_model_intact():
     told, bounded = Child(give_up, on_oom="raise"), Child(give_up, min_batch_size=1000)
     assert 'was not split: `on_oom="raise"` was given' in told.result()

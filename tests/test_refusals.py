@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import zoo
 from keras import layers, ops
-from models import assert_close, assert_same_model, mlp, table
+from models import assert_close, assert_same_model, mlp, table, unless_old_keras
 
 from keras_memguard import MemoryGuard, safe_fit, safe_predict
 
@@ -43,7 +43,11 @@ NEIGHBOURS = np.roll(np.arange(16), 1)
         (around(lambda x: x + ops.roll(x, 1, axis=0)), "affect each other"),
         (functional(lambda x: x - ops.mean(x, axis=0)), "affect each other"),
         (functional(lambda x: layers.Softmax(axis=0)(x)), "affect each other"),
-        (functional(lambda x: layers.BatchNormalization()(x, training=True)), "affect each other"),
+        pytest.param(
+            functional(lambda x: layers.BatchNormalization()(x, training=True)),
+            "affect each other",
+            marks=unless_old_keras("it ignores the argument"),
+        ),
     ],
 )
 def test_models_that_cannot_be_split(make, reason):
@@ -89,7 +93,9 @@ def test_other_errors_pass_through_at_once(error):
 
 
 def test_a_fault_in_the_model_is_keras_own_error():
-    with pytest.raises(ValueError, match="incompatible with the layer"):
+    with pytest.raises(Exception, match="incompatible with the layer") as plain:
+        mlp().fit(X[:, :3], Y, **QUIET)
+    with pytest.raises(plain.type, match="incompatible with the layer"):
         safe_fit(mlp(), X[:, :3], Y, **QUIET)
 
 

@@ -35,6 +35,13 @@ def _tensor(leaf: Any) -> Any:
     return keras.ops.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf
 
 
+def _own_tensor(leaf: Any) -> Any:
+    """A step may write to its inputs, as `x /= 255` does, and they may be needed for another."""
+    if isinstance(leaf, np.ndarray) and current_device().type != "cpu":
+        return _tensor(leaf)
+    return _tensor(leaf).clone() if isinstance(leaf, np.ndarray | torch.Tensor) else leaf
+
+
 class _Counting(torch.overrides.TorchFunctionMode):
     def __init__(self, sizes: list[int]) -> None:
         super().__init__()
@@ -67,7 +74,7 @@ class TorchEngine(Engine):
         return leaf[start:stop]
 
     def _tensors(self, batch: Batch) -> Any:
-        return keras.tree.pack_sequence_as(batch.data, list(map(_tensor, batch.leaves)))
+        return keras.tree.pack_sequence_as(batch.data, list(map(_own_tensor, batch.leaves)))
 
     def step(self, data: Any) -> Any:
         return getattr(self.model, f"{self.mode}_step")(data)
