@@ -1,10 +1,11 @@
 """Whole calls on fresh models, tracing included, as median ratios to plain Keras in the same run.
 
-python benchmarks/speed.py [--backends tensorflow jax torch] [--only TEXT ...] [--repeats 3]
+python benchmarks/speed.py [--backends tensorflow jax torch] [--only TEXT ...] [--repeats 5]
 """
 
 import argparse
 import gc
+import logging
 import os
 import statistics
 import subprocess
@@ -20,6 +21,8 @@ def run_here(only, repeats):
     from workloads import workloads
 
     from keras_memguard.budget import peak_of
+
+    logging.getLogger("keras_memguard").setLevel(logging.ERROR)
 
     def timed(work, contender):
         keras.utils.set_random_seed(0)
@@ -64,7 +67,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--backends", nargs="+", default=["tensorflow", "jax", "torch"])
     parser.add_argument("--only", nargs="+", default=[], help="run the workloads whose names contain one of these")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.here:

@@ -1,5 +1,6 @@
 """Models and data for `speed.py`. The first contender of each is the one that the others are held against."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -50,19 +51,22 @@ def workloads(folder, wanted):
         return [stop, checkpoint, keras.callbacks.CSVLogger(folder / "log.csv"), keras.callbacks.TerminateOnNaN()]
 
     def frame():
-        rows = data(16_000, 20, dtype="float64")
+        rows = data(32_000, 20, dtype="float64") | {"epochs": 2}
         return rows | {"x": pd.DataFrame(rows["x"])}
 
     def dataset():
         import tensorflow as tf
 
         return {
-            "x": tf.data.Dataset.from_tensor_slices(tuple(data(16_000, 20).values())).batch(32),
+            "x": tf.data.Dataset.from_tensor_slices(tuple(data(32_000, 20).values())).batch(32),
             "shuffle": False,
         }
 
+    def after():
+        return data(4096, 32, 32, 3) | {"epochs": 3, "batch_size": 64}
+
     def images(kind):
-        rows = data(1536, 128, 128, 3, dtype="float64") | {"epochs": 3}
+        rows = data(3072, 128, 128, 3, dtype="float64") | {"epochs": 2}
         if kind == "memmap":
             np.save(folder / "x.npy", rows["x"])
             rows["x"] = np.load(folder / "x.npy", mmap_mode="r")
@@ -73,55 +77,29 @@ def workloads(folder, wanted):
         return rows
 
     everyone = ("plain", "safe", "MemoryGuard", "MemoryLogger", "Sequence", "catch-and-halve")
-    after = {"epochs": 3, "batch_size": 64}
-    for name, method, model, make, *contenders in [
-        ("fit, MLP, 1,000 rows", "fit", mlp, lambda: data(1000, 20)),
-        ("fit, MLP, 3 x 16,000 rows", "fit", mlp, lambda: data(16_000, 20) | {"epochs": 3}, everyone),
-        (
-            "fit, MLP, progress bar and callbacks",
-            "fit",
-            mlp,
-            lambda: data(16_000, 20) | {"epochs": 2, "verbose": 1, "callbacks": usual},
-        ),
-        ("fit, MLP, DataFrame", "fit", mlp, frame),
-        ("fit, MLP, tf.data", "fit", mlp, dataset),
-        ("evaluate, MLP", "evaluate", mlp, lambda: data(32_000, 20)),
-        ("predict, MLP, batch 32", "predict", mlp, lambda: {"x": data(48_000, 20)["x"], "batch_size": 32}),
-        ("predict, MLP, batch unset", "predict", mlp, lambda: {"x": data(64_000, 20)["x"]}),
-        (
-            "fit, embedding table",
-            "fit",
-            embedding,
-            lambda: data(3200, 1) | {"x": rng.integers(100_000, size=(3200, 8))},
-        ),
-        ("fit, CNN", "fit", cnn, lambda: data(4096, 32, 32, 3)),
-        ("fit, LSTM", "fit", lstm, lambda: data(2048, 24, 8)),
-        ("fit, float64 images", "fit", light, lambda: images("array")),
-        ("fit, float64 memmap", "fit", light, lambda: images("memmap")),
-        ("fit, float64 HDF5", "fit", light, lambda: images("HDF5")),
-        (
-            "steps after halving, CNN",
-            "fit",
-            cnn,
-            lambda: data(2048, 32, 32, 3) | after,
-            ("started small", "halved"),
-        ),
-        (
-            "accumulating, CNN",
-            "fit",
-            cnn,
-            lambda: data(2048, 32, 32, 3) | after,
-            ("gradient_accumulation_steps", "accumulated"),
-        ),
-    ]:
+    watched = {"epochs": 2, "verbose": 1, "callbacks": usual}
+    table = {
+        "fit, MLP, 1,000 rows": (mlp, lambda: data(1000, 20)),
+        "fit, MLP, 4 x 32,000 rows": (mlp, lambda: data(32_000, 20) | {"epochs": 4}, everyone),
+        "fit, MLP, progress bar and callbacks": (mlp, lambda: data(32_000, 20) | watched),
+        "fit, MLP, DataFrame": (mlp, frame),
+        "fit, MLP, tf.data": (mlp, dataset),
+        "evaluate, MLP": (mlp, lambda: data(48_000, 20)),
+        "predict, MLP, batch 32": (mlp, lambda: {"x": data(50_000, 20)["x"], "batch_size": 32}),
+        "predict, MLP, batch unset": (mlp, lambda: {"x": data(70_001, 20)["x"]}),
+        "fit, embedding table": (embedding, lambda: data(6400, 1) | {"x": rng.integers(100_000, size=(6400, 8))}),
+        "fit, CNN": (cnn, lambda: data(8192, 32, 32, 3)),
+        "fit, LSTM": (lstm, lambda: data(4096, 24, 8)),
+        "fit, float64 images": (light, lambda: images("array")),
+        "fit, float64 memmap": (light, lambda: images("memmap")),
+        "fit, float64 HDF5": (light, lambda: images("HDF5")),
+        "fit, CNN, after halving": (cnn, after, ("started small", "halved")),
+        "fit, CNN, accumulating": (cnn, after, ("gradient_accumulation_steps", "accumulated")),
+    }
+    for name, (model, make, *contenders) in table.items():
         if wanted(name):
-            given = {"verbose": 0} | make()
-            yield Work(
-                name,
-                method,
-                model,
-                lambda given=given: (
-                    given | {"callbacks": given["callbacks"]()} if "callbacks" in given else dict(given)
-                ),
-                *contenders,
-            )
+            yield Work(name, name.split(",")[0], model, functools.partial(afresh, make()), *contenders)
+
+
+def afresh(given):
+    return {"verbose": 0} | given | ({"callbacks": given["callbacks"]()} if "callbacks" in given else {})

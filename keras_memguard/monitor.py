@@ -14,8 +14,8 @@ from keras_memguard.memory.peaks import Peaks, repeating
 from keras_memguard.units import to_mib
 
 Row = dict[str, Any]
-_SAMPLE_SECONDS = 0.05
-_SCAN_SHARE = 0.004  # Of the time, for looking at worker processes.
+_SAMPLE_SECONDS = 0.1
+_SCAN_SHARE = 0.0015  # Of the time, for looking at worker processes.
 
 
 class Monitor:

@@ -136,6 +136,7 @@ class Planner:
         engine, undo = self._engine, self._undo
         failed, self._must_measure = self._must_measure, False
         need: float = math.inf
+        before = host.private()
         if not failed:
             piece = engine.cut(batch, 0, rows)
             engine.prepare(piece)
@@ -149,7 +150,7 @@ class Planner:
             # Where failing is harmless, measure first only if that is quicker than a failure.
             wanted = limit.hard or (self._options.on_oom != "raise" and (failed or not engine.compiles_each_size))
             if wanted and not self._obstacle and not splittable.plain_obstacle(engine, batch):
-                fit, need = self._measure(batch, rows, limit)
+                fit, need = self._measure(batch, rows, limit, before)
         if failed:
             engine.prepare(engine.cut(batch, 0, fit))
             undo.refresh()
@@ -158,7 +159,8 @@ class Planner:
         undo.copies_fit = roomy and fit < self._copies_failed_at
         return fit
 
-    def _measure(self, batch: Batch, rows: int, limit: Budget) -> tuple[int, float]:
+    def _measure(self, batch: Batch, rows: int, limit: Budget, before: int) -> tuple[int, float]:
+        """The size and what it needs. The process held `before` bytes when the step had not been traced."""
         engine, undo = self._engine, self._undo
         undo.drop()
         undo.copies_fit = False
@@ -169,10 +171,13 @@ class Planner:
         extra, seen = self._method.extra_bytes(), 0
 
         def room(size: int) -> float:
-            nonlocal limit, seen
+            nonlocal limit, seen, extra
             if seen < len(meter.needs) and (meter.exact or not seen):  # Compiling has used some up for good.
                 host.trim()
-                limit, seen = budget(self._options.memory_limit) or limit, len(meter.needs)
+                limit = budget(self._options.memory_limit) or limit
+                if limit.hard and not seen and not self._backend.has_accelerator():  # Pieces are traced anew.
+                    extra += min(max(host.private() - before - undo.state.large_bytes, 0), limit.free // 2)
+                seen = len(meter.needs)
             # The compiler's figure is the least that a step needs, so a close call is lost already.
             most = min(limit.room, limit.free) if meter.exact else limit.room
             return most - (extra if size < batch.rows else 0)

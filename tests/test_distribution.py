@@ -1,6 +1,7 @@
 """Several devices, and several processes on 127.0.0.1."""
 
 import contextlib
+import functools
 import os
 import socket
 
@@ -35,6 +36,14 @@ def two_devices():
     halves = [tf.config.LogicalDeviceConfiguration()] * 2
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], halves)
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope
+
+
+def oracle(*call):
+    """Plain Keras on two devices. On a busy machine TensorFlow now and then crashes in freeing its iterator."""
+    try:
+        return in_child(*call)
+    except ChildProcessError:
+        return in_child(*call)
 
 
 def volumes(side, rate=0.02):
@@ -105,29 +114,25 @@ def halve_on_two_devices(size):
 def test_halving_on_two_devices_equals_the_run_made_by_hand():
     *results, size = in_child(halve_on_two_devices, None)
     assert size < 512 + (BACKEND == "jax")
-    assert_close(results, in_child(halve_on_two_devices, size)[:2])
+    assert_close(results, oracle(halve_on_two_devices, size)[:2])
 
 
-def accumulate_on_two_devices():
-    def run(fit, evaluate, predict):
+def accumulate_on_two_devices(safe):
+    fit, evaluate, predict = keras.Model.fit, keras.Model.evaluate, keras.Model.predict
+    if safe:
+        fit, evaluate, predict = functools.partial(safe_fit, on_oom="accumulate"), safe_evaluate, safe_predict
+    with two_devices()(), faults.above(30):
         keras.utils.set_random_seed(0)
         model, data = tagger(layers.Identity())
         history = fit(model, **data, batch_size=100, **QUIET).history
         scores = evaluate(model, **data, batch_size=100, verbose=0)
         return model.get_weights(), history["loss"], scores[0], predict(model, data["x"], 100, verbose=0)
 
-    with two_devices()():
-        with faults.above(30):
-            ours = run(
-                lambda *args, **kwargs: safe_fit(*args, on_oom="accumulate", **kwargs), safe_evaluate, safe_predict
-            )
-        assert_close(ours, run(keras.Model.fit, keras.Model.evaluate, keras.Model.predict))
-
 
 @only("tensorflow", "jax")
 @pytest.mark.slow
 def test_accumulating_evaluating_and_predicting_on_two_devices():
-    in_child(accumulate_on_two_devices)
+    assert_close(in_child(accumulate_on_two_devices, True), oracle(accumulate_on_two_devices, False))
 
 
 def piece_sizes():

@@ -8,7 +8,6 @@ import pickle
 import signal
 import sys
 import threading
-import time
 import weakref
 
 import faults
@@ -92,7 +91,8 @@ def test_a_guard_is_inert_after_its_fit_has_raised():
     expected.fit(X, Y, 16, **QUIET)
     assert_same_model(model, expected)
     assert faults.has_nothing_of_ours(model)
-    time.sleep(0.3)
+    for thread in our_threads():
+        thread.join(10)
     assert not our_threads()
 
 
