@@ -6,6 +6,7 @@ python benchmarks/estimates.py [BACKEND ...]
 import ctypes
 import multiprocessing
 import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -55,26 +56,24 @@ def estimated(name):
 
 
 def measured(name):
-    """The weights and Adam's slots, and the most that steps 2 to 4 add to resident memory."""
+    """The weights and Adam's slots, and the most that steps 2 to 4 add to what steps on two samples leave."""
     import keras
 
     def high_water():
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
-    def start(epoch, logs):
-        if epoch == 1:
-            ctypes.CDLL(None).malloc_trim(0)
-            Path("/proc/self/clear_refs").write_text("5")
-            marks[:] = [high_water()]
+    def reset():
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        return high_water()
 
-    (model, x, y), marks = build(name), []
-    watch = keras.callbacks.LambdaCallback(on_epoch_begin=start, on_epoch_end=lambda *_: marks.append(high_water()))
-    model.fit(x, y, len(x), epochs=4, verbose=0, callbacks=[watch])
-    return (
-        marks[-1]
-        - marks[0]
-        + sum(keras.ops.convert_to_numpy(v).nbytes for v in model.weights + model.optimizer.variables)
-    )
+    model, x, y = build(name)
+    model.fit(x[:5], y[:5], 2, verbose=0)  # Two sizes, after which TensorFlow traces no more.
+    before = reset()
+    start = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: epoch == 1 and reset())
+    model.fit(x, y, len(x), epochs=4, verbose=0, callbacks=[start])
+    variables = model.weights + model.optimizer.variables
+    return high_water() - before + sum(keras.ops.convert_to_numpy(variable).nbytes for variable in variables)
 
 
 def compare(backend):
@@ -82,7 +81,7 @@ def compare(backend):
     context.set_forkserver_preload(["keras_memguard"])
     with context.Pool(1, maxtasksperchild=1) as pool:
         for name, size in BATCH_SIZES.items():
-            ours, truth = pool.apply(estimated, [name]) / 2**20, pool.apply(measured, [name]) / 2**20
+            ours, truth = (statistics.median(pool.map(way, [name] * 3, 1)) / 2**20 for way in (estimated, measured))
             print(
                 f"| {backend} | {name} | {size} | {ours:.0f} | {truth:.0f} | {ours / truth - 1:+.0%} |", flush=True
             )

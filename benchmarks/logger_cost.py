@@ -33,5 +33,5 @@ for hook in ("on_train_begin", "on_epoch_begin", "on_epoch_end", "on_train_end")
     clock(MemoryLogger, hook, time.perf_counter)
 with tempfile.NamedTemporaryFile() as log:
     model, x, start = mlp(), np.ones((32_000, 20), "float32"), time.perf_counter()
-    model.fit(x, x[:, :1], epochs=10, verbose=0, callbacks=[MemoryLogger(log.name)])
+    model.fit(x, x[:, :1], epochs=30, verbose=0, callbacks=[MemoryLogger(log.name)])
     print(f"{sum(spent) / (time.perf_counter() - start):.2%}")

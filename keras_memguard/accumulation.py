@@ -3,7 +3,7 @@
 from typing import Any
 
 from keras_memguard.backends import anatomy, losses, updates
-from keras_memguard.backends.protocol import Batch, Engine
+from keras_memguard.backends.engine import Batch, Engine
 from keras_memguard.pieces import Cuts, Summing
 
 

@@ -61,11 +61,16 @@ def reset_marks() -> None:
 
 def peak_of(run: Callable[[], object]) -> int:
     """The most that `run` adds to the memory in use on any device that computes."""
+    backend = backends.active()
     host.trim()
+    cached = backend.cached_on_host()
     peaks = Peaks(read_usage, reset_marks)
     before = peaks.sample()
     with repeating(peaks.sample, 0.005):
         run()
     added = {place: peak - before.get(place, 0) for place, peak in peaks.take().items()}
     on_host = added.pop(HOST)
-    return max(added.values(), default=on_host)
+    if added and (backend.has_accelerator() or all(map(backend.capacity, backend.devices()))):
+        return max(added.values())
+    # An allocator that keeps figures reuses what it has cached, and leaves small tensors to malloc.
+    return on_host + min(sum(added.values()), cached)

@@ -9,8 +9,8 @@ import keras
 
 from keras_memguard import backends, diagnosis, release
 from keras_memguard.backends import anatomy, feed
+from keras_memguard.backends.engine import Mode
 from keras_memguard.backends.hooks import patched
-from keras_memguard.backends.protocol import Mode
 from keras_memguard.errors import classify, is_lost_peer
 from keras_memguard.guard import MemoryGuard
 from keras_memguard.job import Job

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_memguard.backends.protocol import Engine
+from keras_memguard.backends.engine import Engine
 
 
 class _Growing:

@@ -9,7 +9,7 @@ import keras
 
 from keras_memguard import backends
 from keras_memguard.backends import anatomy
-from keras_memguard.backends.protocol import Engine
+from keras_memguard.backends.engine import Engine
 from keras_memguard.budget import budget
 from keras_memguard.errors import classify
 from keras_memguard.memory import nvml, tracebacks

@@ -6,7 +6,7 @@ import keras
 
 from keras_memguard import diagnosis, release
 from keras_memguard.backends import anatomy
-from keras_memguard.backends.protocol import Mode
+from keras_memguard.backends.engine import Mode
 from keras_memguard.budget import HOST
 from keras_memguard.job import Job
 from keras_memguard.leaks import Leak

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_memguard import scaling
 from keras_memguard.backends import anatomy, updates
-from keras_memguard.backends.protocol import Batch, Body, Engine
+from keras_memguard.backends.engine import Batch, Body, Engine
 from keras_memguard.pieces import Cuts, Method
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from keras_memguard.backends.engine import Mode
 from keras_memguard.backends.feed import Feed
-from keras_memguard.backends.protocol import Mode
 from keras_memguard.collector import Collector
 from keras_memguard.options import Options
 from keras_memguard.report import Report

@@ -5,7 +5,7 @@ from typing import Any
 
 from keras_memguard import backends
 from keras_memguard.backends import anatomy
-from keras_memguard.backends.protocol import Mode
+from keras_memguard.backends.engine import Mode
 from keras_memguard.errors import Kind
 from keras_memguard.job import Job
 from keras_memguard.pieces import Method

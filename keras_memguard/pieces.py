@@ -9,7 +9,7 @@ from typing import Any
 from keras import ops
 
 from keras_memguard.backends import losses
-from keras_memguard.backends.protocol import Batch, Engine
+from keras_memguard.backends.engine import Batch, Engine
 
 Cuts = list[tuple[int, int]]
 

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from keras_memguard import backends, release, splittable
-from keras_memguard.backends.protocol import Batch, Engine
+from keras_memguard.backends.engine import Batch, Engine
 from keras_memguard.budget import Budget, budget
 from keras_memguard.errors import Kind, classify
 from keras_memguard.memory import host

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from keras_memguard import backends, diagnosis, release, splittable
 from keras_memguard.accumulation import Accumulating
-from keras_memguard.backends.protocol import Batch, Engine
+from keras_memguard.backends.engine import Batch, Engine
 from keras_memguard.errors import classify
 from keras_memguard.halving import Halving
 from keras_memguard.job import Job

@@ -11,8 +11,8 @@ import keras
 
 from keras_memguard import streaming
 from keras_memguard.backends import anatomy
+from keras_memguard.backends.engine import Mode
 from keras_memguard.backends.hooks import Hook
-from keras_memguard.backends.protocol import Mode
 from keras_memguard.calling import Call
 from keras_memguard.collector import Collector, OutputRelay
 from keras_memguard.sequence import ArraySequence

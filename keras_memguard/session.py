@@ -8,8 +8,8 @@ import keras
 from keras_memguard import backends
 from keras_memguard.accumulation import check_accumulation
 from keras_memguard.backends import anatomy
+from keras_memguard.backends.engine import Mode
 from keras_memguard.backends.hooks import Hook, KerasCall
-from keras_memguard.backends.protocol import Mode
 from keras_memguard.job import Job
 from keras_memguard.narration import Narrator, tell
 from keras_memguard.recovery import Recovery

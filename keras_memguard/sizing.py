@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from keras_memguard import backends
-from keras_memguard.backends.protocol import Batch, Engine
+from keras_memguard.backends.engine import Batch, Engine
 from keras_memguard.budget import peak_of
 from keras_memguard.errors import classify
 from keras_memguard.memory.tracebacks import let_go

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_memguard import backends
 from keras_memguard.backends import anatomy
-from keras_memguard.backends.protocol import Batch, Engine
+from keras_memguard.backends.engine import Batch, Engine
 from keras_memguard.backends.row_wise import is_row_wise
 from keras_memguard.errors import classify
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from keras_memguard import backends
 from keras_memguard.backends import feed
+from keras_memguard.backends.engine import Shared
 from keras_memguard.backends.feed import Feed
-from keras_memguard.backends.protocol import Shared
 from keras_memguard.rows import Index
 from keras_memguard.sequence import ArraySequence
 from keras_memguard.units import MIB

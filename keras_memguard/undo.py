@@ -14,7 +14,7 @@ from typing import Any
 
 from keras_memguard import backends
 from keras_memguard.backends import anatomy
-from keras_memguard.backends.protocol import Engine, State
+from keras_memguard.backends.engine import Engine, State
 from keras_memguard.memory import host
 
 _STEP_SHARE = 0.02  # Of a step's time, for an undo point.

@@ -10,7 +10,7 @@ import keras
 from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, data_adapter_utils, get_data_adapter
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 
-from keras_memguard.backends.protocol import Shared
+from keras_memguard.backends.engine import Shared
 
 are_arrays = array_data_adapter.can_convert_arrays
 class_weights = data_adapter_utils.class_weight_to_sample_weights

@@ -10,9 +10,10 @@ import jax
 import keras
 import numpy as np
 
+from keras_memguard.backends.engine import Engine, Mode
 from keras_memguard.backends.hooks import Hook
 from keras_memguard.backends.jax_engine import GROUPS, JaxEngine
-from keras_memguard.backends.protocol import Backend, Device, Engine, Mode
+from keras_memguard.backends.protocol import Backend, Device
 
 _EXIT_SECONDS = 10
 

@@ -14,9 +14,9 @@ from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.trainers.data_adapters import data_adapter_utils
 
 from keras_memguard.backends import anatomy
+from keras_memguard.backends.engine import Batch, Body, Engine, Mode, State
 from keras_memguard.backends.feed import Ticket
 from keras_memguard.backends.hooks import patched
-from keras_memguard.backends.protocol import Batch, Body, Engine, Mode, State
 
 GROUPS = {
     "train": ("trainable_variables", "non_trainable_variables", "optimizer_variables", "metrics_variables"),

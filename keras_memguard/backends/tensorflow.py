@@ -8,7 +8,8 @@ from typing import Any
 import tensorflow as tf
 from keras.src.trainers.data_adapters import data_adapter_utils
 
-from keras_memguard.backends.protocol import Backend, Device, Engine, Mode
+from keras_memguard.backends.engine import Engine, Mode
+from keras_memguard.backends.protocol import Backend, Device
 from keras_memguard.backends.tensorflow_engine import TensorFlowEngine
 from keras_memguard.backends.tensorflow_replicas import MirroredEngine
 from keras_memguard.memory import nvml

@@ -16,9 +16,9 @@ from tensorflow.python.distribute.values import PerReplica
 from tensorflow.python.framework import op_callbacks
 
 from keras_memguard.backends import anatomy
+from keras_memguard.backends.engine import Batch, Body, Engine, Mode, State, run_forward
 from keras_memguard.backends.feed import Ticket
 from keras_memguard.backends.losses import rows_of, weighed
-from keras_memguard.backends.protocol import Batch, Body, Engine, Mode, State, run_forward
 from keras_memguard.backends.tensorflow_graphs import Graph, any_batch_size, any_slices
 from keras_memguard.errors import classify
 from keras_memguard.memory import host

@@ -9,8 +9,8 @@ import keras
 import tensorflow as tf
 from tensorflow.python.distribute.values import PerReplica
 
+from keras_memguard.backends.engine import Batch, Body
 from keras_memguard.backends.hooks import handing_over, patched
-from keras_memguard.backends.protocol import Batch, Body
 from keras_memguard.backends.tensorflow_engine import TensorFlowEngine, as_tensor
 from keras_memguard.splitting import even_cuts
 

@@ -10,8 +10,9 @@ import torch
 import torch.distributed
 
 from keras_memguard.backends import anatomy
+from keras_memguard.backends.engine import Engine, Mode
 from keras_memguard.backends.hooks import Hook
-from keras_memguard.backends.protocol import Backend, Device, Engine, Mode
+from keras_memguard.backends.protocol import Backend, Device
 from keras_memguard.backends.torch_engine import TorchEngine, current_device
 from keras_memguard.errors import classify
 from keras_memguard.memory.tracebacks import let_go

@@ -11,8 +11,8 @@ import torch
 from keras.src.backend.common import global_state
 
 from keras_memguard.backends import anatomy
+from keras_memguard.backends.engine import Batch, Body, Engine, Mode, State, run_forward
 from keras_memguard.backends.hooks import patched
-from keras_memguard.backends.protocol import Batch, Body, Engine, Mode, State, run_forward
 
 
 def current_device() -> Any:
