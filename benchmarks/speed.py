@@ -24,41 +24,32 @@ def run_here(only, repeats):
 
     logging.getLogger("keras_memguard").setLevel(logging.ERROR)
 
-    def timed(work, contender):
+    def fresh(work, contender):
         keras.utils.set_random_seed(0)
-        call, seconds = CONTENDERS[contender](work, work.model()), []
-
-        def run():
-            start = time.perf_counter()
-            own = call()  # A contender that times a part of itself returns the seconds.
-            seconds.append(own if isinstance(own, OwnTime) else time.perf_counter() - start)
-
+        call = CONTENDERS[contender](work, work.model())
         gc.collect()
-        peak = peak_of(run)
-        return seconds[0], peak / 2**20
+        return call
+
+    def timed(call):
+        start, own = time.perf_counter(), call()  # A contender that times a part of itself returns the seconds.
+        return own if isinstance(own, OwnTime) else time.perf_counter() - start
+
+    def wanted(name):
+        return not only or any(text in name for text in only)
 
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere:
         out, sys.stdout = sys.stdout, nowhere  # Progress bars are drawn, but not shown.
-        for number, work in enumerate(
-            workloads(Path(folder), lambda name: not only or any(t in name for t in only))
-        ):
+        for number, work in enumerate(workloads(Path(folder), wanted)):
+            base, *others = names = work.contenders
             if number == 0:
-                timed(work, work.contenders[0])  # The framework's own start-up.
-            rounds = [{name: timed(work, name) for name in work.contenders[:: (-1) ** i]} for i in range(repeats)]
-            base, *others = work.contenders
-
-            def cell(name, rounds=rounds, base=base):
-                ratio = statistics.median(row[base][0] / row[name][0] for row in rounds)
-                return f"{name} **{ratio:.2f}x** ({statistics.median(row[name][1] for row in rounds):.0f} MiB)"
-
-            seconds, peak = (statistics.median(row[base][i] for row in rounds) for i in (0, 1))
-            line = [
-                keras.backend.backend(),
-                work.name,
-                f"{seconds:.2f} s ({peak:.0f} MiB)",
-                ", ".join(map(cell, others)),
-            ]
-            print("| " + " | ".join(line) + " |", file=out, flush=True)
+                fresh(work, base)()  # The framework's own start-up.
+            # In a round of their own, as watching the memory takes time.
+            peaks = {name: f"({peak_of(fresh(work, name)) / 2**20:.0f} MiB)" for name in names}
+            rounds = [{name: timed(fresh(work, name)) for name in names[:: (-1) ** i]} for i in range(repeats)]
+            ratios = {name: statistics.median(row[base] / row[name] for row in rounds) for name in others}
+            plain = f"{statistics.median(row[base] for row in rounds):.2f} s {peaks[base]}"
+            cells = ", ".join(f"{name} **{ratio:.2f}x** {peaks[name]}" for name, ratio in ratios.items())
+            print(f"| {keras.backend.backend()} | {work.name} | {plain} | {cells} |", file=out, flush=True)
 
 
 IMPORT = "import keras, time; t = time.perf_counter(); import keras_memguard; print(time.perf_counter() - t)"

@@ -20,8 +20,9 @@ from keras_memguard.units import MIB
 
 # Steps share a dispatch only while they are so small that dispatching is what takes the time.
 _LIGHT_STEP = 96 * MIB
-_LIGHT_BATCH = 2**16  # Elements.
+_LIGHT_BATCH = 2**18  # Elements.
 _MOST_AHEAD = 64
+_MOST_ELEMENTS = 2**21  # In the batches of one dispatch.
 
 
 def _method(engine: Engine, job: Job) -> Method:
@@ -67,7 +68,7 @@ class Recovery:
             return None
         try:
             self._undo.begin(risky=False, insist=True)
-            outputs = self.engine.run_many(batches)
+            outputs = self.engine.run_many(batches, self._steps_in_run())
         except BaseException as error:
             self._undo.roll_back()
             if not isinstance(error, Exception):
@@ -88,8 +89,14 @@ class Recovery:
         steps = self._job.steps_ahead(self.engine.mode) - 1  # The last batch may be short.
         if self._execution > 1:
             self._group = self._execution
-        elif steps > 2 and steps * self._job.epochs >= self.engine.many_pays_from and self._is_light(batch):
-            self._group = steps // math.ceil(steps / _MOST_AHEAD)
+        elif steps > 2 and self._steps_in_run() >= self.engine.many_pays_from and self._is_light(batch):
+            most = min(_MOST_AHEAD, _MOST_ELEMENTS // max(batch.elements, 1))
+            if self.engine.mode == "predict":  # The outputs of all are on the device together.
+                most = min(most, int(_LIGHT_STEP // max(self._planner.footprint, 1)))
+            self._group = steps // math.ceil(steps / most)
+
+    def _steps_in_run(self) -> int:
+        return self._job.steps_ahead(self.engine.mode) * self._job.epochs
 
     def _run(self, batch: Batch) -> Any:
         failures: list[Exception] = []

@@ -102,6 +102,22 @@ def test_memory_limit_bounds_resident_memory():
     assert "of memory_limit" in impossible.result()
 
 
+def recurrent_within_limit():
+    stack = [keras.Input((300, 4)), layers.LSTM(64), layers.Dense(1)]
+    model, x = zoo.compiled(lambda: keras.Sequential(stack), "sgd", "mse"), np.ones((512, 300, 4), "float32")
+    model.fit(x[:2], x[:2, 0, 0], verbose=0)
+    limit = children.reset_high_water() + 220 * MIB
+    report = safe_fit(model, x, x[:, 0, 0], 512, memory_limit=limit, **QUIET).memguard
+    assert report.batch_size < 512
+    assert report.memory[0]["host_peak_mb"] * MIB < limit
+
+
+@capped
+@pytest.mark.only("tensorflow")
+def test_tensors_too_small_for_onednns_allocator_count_too():
+    finish(fresh_python("import test_sizing as t; t.recurrent_within_limit()", TF_ENABLE_ONEDNN_OPTS="1"))
+
+
 def group(root, folder, files):
     (path := root / "sys/fs/cgroup" / folder).mkdir(parents=True, exist_ok=True)
     for name, text in files.items():

@@ -151,8 +151,8 @@ class Engine(ABC):
     def run(self, batch: Batch | None, body: Body | None = None, args: Any = None) -> Any:
         """Run `body`, by default the model's step. A failed allocation raises here, not later."""
 
-    def run_many(self, batches: list[Batch]) -> list[Any]:
-        """Run the model's step on batches of one shape in a single dispatch."""
+    def run_many(self, batches: list[Batch], steps_in_run: int) -> list[Any]:
+        """Run the model's step on batches of one shape, with no wait between them."""
         raise NotImplementedError
 
     def add(self, totals: list[Any], values: list[Any]) -> list[Any]:

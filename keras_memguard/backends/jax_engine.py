@@ -23,6 +23,7 @@ GROUPS = {
     "test": ("trainable_variables", "non_trainable_variables", "metrics_variables"),
     "predict": ("trainable_variables", "non_trainable_variables"),
 }
+_SCAN_PAYS_FROM = {"train": 2000, "test": 700, "predict": 700}  # Steps, as it has to be compiled.
 _copy = jax.jit(lambda arrays: [array.copy() for array in arrays])
 _add = jax.jit(lambda totals, values: jax.tree.map(operator.add, totals, values), donate_argnums=0)
 
@@ -84,7 +85,7 @@ class JaxEngine(Engine):
             self._replicated = jax.sharding.NamedSharding(self._mesh, jax.sharding.PartitionSpec())
             self.replicas = max(distribution.device_mesh.shape[0] // jax.process_count(), 1)
         elif self._jit:
-            self.many_pays_from = 2000 if mode == "train" else 700
+            self.many_pays_from = 0
         # Only large variables are donated to the step. The others keep their old value for free.
         self._layout = super().state()
         self._donated = self._layout.large if self._jit else []
@@ -210,7 +211,7 @@ class JaxEngine(Engine):
         data = batch and self._placed(batch)
         return self._execute(self._program(body, data, args), data, args)
 
-    def _execute(self, program: Program, data: Any, args: Any) -> Any:
+    def _execute(self, program: Program, data: Any, args: Any, wait: bool = True) -> Any:
         if not self._jit:
             data = jax.tree.map(jax.numpy.asarray, data)
         result, donated, changed = program.run(self._get(self._donated), self._get(self._kept), data, args)
@@ -218,14 +219,19 @@ class JaxEngine(Engine):
         for (group, position, _), value in zip(self._donated, donated, strict=True):
             state[group][position] = value
         # A failure is only reported to whoever waits, and all results of one program share its fate.
-        outputs = jax.tree.leaves((result, donated, changed))
-        jax.block_until_ready(outputs[:1] if self._jit else outputs)
+        if wait:
+            outputs = jax.tree.leaves((result, donated, changed))
+            jax.block_until_ready(outputs[:1] if self._jit else outputs)
         for i, value in changed.items():
             group, position, _ = self._kept[i]
             state[group][position] = value
         return result
 
-    def run_many(self, batches: list[Batch]) -> list[Any]:
+    def run_many(self, batches: list[Batch], steps_in_run: int) -> list[Any]:
+        if steps_in_run < _SCAN_PAYS_FROM[self.mode]:
+            program = self._program(None, batches[0].data, None)
+            results = [self._execute(program, batch.data, None, wait=batch is batches[-1]) for batch in batches]
+            return jax.block_until_ready(results)
         stacked = jax.tree.map(lambda *column: np.stack(column), *(batch.data for batch in batches))
         return self.unstack(
             self._execute(self._program(None, stacked, None, many=True), stacked, None), len(batches)

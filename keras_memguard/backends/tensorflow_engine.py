@@ -190,7 +190,7 @@ class TensorFlowEngine(Engine):
     def _device(self) -> str:
         return next((variable.value.device for variable in self.model.trainable_variables), "CPU:0")
 
-    def run_many(self, batches: list[Batch]) -> list[Any]:
+    def run_many(self, batches: list[Batch], steps_in_run: int) -> list[Any]:
         columns = zip(*([x for x in batch.leaves if x is not None] for batch in batches), strict=True)
         inputs = [tf.constant(np.stack(c)) if isinstance(c[0], np.ndarray) else tf.stack(c) for c in columns]
         key = ("many", batches[0].shapes)
