@@ -66,6 +66,8 @@ def test_ctrl_c_at_any_point():
         assert float(model.optimizer.learning_rate) == 2**-8
         everything = model.variables + model.optimizer.variables + model.metrics_variables
         assert all(np.isfinite(value).all() for value in values(everything)), number
+    # After any finished fit with EMA, Keras on JAX shares each weight with its average, and cannot donate both.
+    model.set_weights(model.get_weights())
     assert np.isfinite(model.fit(X, Y, 16, **QUIET).history["loss"][0])
 
 
