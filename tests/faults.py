@@ -32,6 +32,7 @@ def failing(when, error=None):
             return result
 
         made.run = run_then_fail
+        made.many_pays_from += 1000  # Steps that run ahead would get past `when`.
         return made
 
     # Collecting garbage takes longer than these tests' steps.
