@@ -77,6 +77,8 @@ class MemoryGuard(keras.callbacks.Callback):
             job.epochs = (self.params or {}).get("epochs") or 1
             session = self._session = Session(self._model, job, mode)
             session.open()
+            if self.job is None:
+                session.watch()
         session.begin(mode)
         if feed := session.job.feeds.get(mode):
             feed.running = True

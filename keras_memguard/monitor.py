@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_memguard import backends
-from keras_memguard.backends.hooks import KerasCall
+from keras_memguard.backends.keras_call import KerasCall
 from keras_memguard.budget import HOST, read_usage, reset_marks
 from keras_memguard.leaks import Leak, Usage, find_leak
 from keras_memguard.memory import host, nvml

@@ -1,5 +1,6 @@
 """Put the guarded steps on a model for the length of one Keras call, and take them off again."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -9,12 +10,16 @@ from keras_memguard import backends
 from keras_memguard.accumulation import check_accumulation
 from keras_memguard.backends import anatomy
 from keras_memguard.backends.engine import Mode
-from keras_memguard.backends.hooks import Hook, KerasCall
+from keras_memguard.backends.hooks import Hook
+from keras_memguard.backends.keras_call import KerasCall
 from keras_memguard.job import Job
+from keras_memguard.memory.peaks import repeating
 from keras_memguard.narration import Narrator, tell
 from keras_memguard.recovery import Recovery
 from keras_memguard.report import Event
 from keras_memguard.splitting import Sizes
+
+_WATCH_SECONDS = 0.1
 
 
 def check_job(model: Any, job: Job, mode: Mode) -> None:
@@ -36,6 +41,7 @@ class Session:
         self.model, self.job, self.mode = model, job, mode
         self.call = KerasCall()
         self._backend = backends.active()
+        self._watching = contextlib.ExitStack()
         self._hooks: list[Hook] = []
         self._steps: dict[Mode, Hook] = {}
         self._recoveries: dict[Mode, Recovery] = {}
@@ -59,7 +65,12 @@ class Session:
                 message = f"The model has a `{name}` of its own, or uses NNX, so its steps are not guarded."
                 tell(self.job.report, Event("unguarded", message, mode))
 
+    def watch(self) -> None:
+        """For a session that nobody will close if its call raises: let go of that call's data soon after."""
+        self._watching.enter_context(repeating(self.call.is_running, _WATCH_SECONDS))
+
     def close(self) -> None:
+        self._watching.close()
         for hook in [*self._steps.values(), *self._hooks]:
             hook.remove()
         self._steps, self._hooks, self._recoveries = {}, [], {}

@@ -8,17 +8,19 @@ import pickle
 import signal
 import sys
 import threading
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import faults
 import keras
 import numpy as np
 import pytest
-from children import BACKEND, finish, fresh_python
+from children import BACKEND, finish, fresh_python, in_child
 from keras.optimizers import SGD, Adam
-from models import NOISY, assert_close, assert_same_model, mlp, table, values, wide, wide_data
+from models import NOISY, assert_close, assert_same_model, at_epoch, mlp, table, values, wide, wide_data
 
-from keras_memguard import MemoryGuard, MemoryLogger, safe_evaluate, safe_fit, safe_predict, undo
+from keras_memguard import MemoryGuard, MemoryLogger, monitor, safe_evaluate, safe_fit, safe_predict, undo
 
 X, Y = table()
 QUIET = {"shuffle": False, "verbose": 0}
@@ -96,6 +98,64 @@ def test_a_guard_is_inert_after_its_fit_has_raised():
     for thread in our_threads():
         thread.join(10)
     assert not our_threads()
+
+
+@pytest.mark.parametrize("method", ["fit", "evaluate", "predict"])
+def test_a_guard_lets_go_of_the_data_of_a_call_that_has_raised(method):
+    model, guard, x = mlp(), MemoryGuard(on_oom="raise"), X.copy()
+    reference = weakref.ref(x)
+    with faults.above(0), contextlib.suppress(RuntimeError):
+        getattr(model, method)(*(x, Y)[: 1 + (method != "predict")], verbose=0, callbacks=[guard])
+    del x
+    for thread in our_threads():
+        thread.join(10)
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_guard_outlasts_a_prediction_from_another_thread():
+    model, expected = mlp(SGD(0.04)), mlp(SGD(0.01))
+
+    def predict():
+        with ThreadPoolExecutor() as pool:
+            pool.submit(model.predict, X[:4], verbose=0).result()
+
+    with faults.above(4):
+        model.fit(X, Y, 16, 2, callbacks=[MemoryGuard(), at_epoch(1, predict)], **QUIET)
+    expected.fit(X, Y, 4, 2, **QUIET)
+    assert_same_model(model, expected)
+
+
+class Garbage:
+    def __init__(self):
+        self.cycle = self
+
+    def __del__(self):
+        time.sleep(1e-3)  # The training thread runs on, in the middle of whatever set off the collection.
+
+
+def churn_while_watched():
+    def dive(depth):
+        if depth:
+            return dive(depth - 1)
+        for _ in range(3):
+            time.sleep(1e-4)
+            Garbage()
+
+    def churn():
+        gc.freeze()
+        gc.set_threshold(50, 1, 1)
+        for _ in range(1000):
+            dive(600)
+
+    monitor._SAMPLE_SECONDS = 1e-4
+    return mlp().fit(X, Y, callbacks=[MemoryLogger(), at_epoch(0, churn)], **QUIET).epoch
+
+
+@pytest.mark.once
+def test_the_sampling_thread_is_safe_beside_a_stack_that_keeps_changing():
+    """Python 3.11 crashes if garbage is collected while one thread walks the frames of another."""
+    assert in_child(churn_while_watched) == [0]
 
 
 def test_a_guard_can_be_reused_copied_and_pickled():

@@ -1,10 +1,8 @@
 """Attributes that are put on a Keras object for a while, past its tracking of variables."""
 
 import contextlib
-import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any
 
 _MISSING = object()
@@ -76,29 +74,3 @@ class Hook:
             if above.replaces is self:
                 above.replaces = self.replaces
             above = above.replaces
-
-
-class KerasCall:
-    """The `fit`, `evaluate` or `predict` that is calling a callback now.
-
-    Keras tells a callback nothing when that call raises, so the callback has to look. Keeping the
-    frame would keep the data alive; a new call that reuses its address stands earlier in the code.
-    """
-
-    def __init__(self) -> None:
-        self._thread = threading.get_ident()
-        calls = (f for f in self._stack() if f.f_code.co_name in ("fit", "evaluate", "predict"))
-        frame = next(calls, None)
-        self._call = frame and (id(frame), frame.f_code, frame.f_lasti)
-
-    def is_running(self) -> bool:
-        if self._call is None:  # A custom loop drives the callbacks.
-            return True
-        address, code, position = self._call
-        return any(id(f) == address and f.f_code is code and f.f_lasti >= position for f in self._stack())
-
-    def _stack(self) -> Iterator[FrameType]:
-        frame = sys._current_frames().get(self._thread)
-        while frame is not None:
-            yield frame
-            frame = frame.f_back
