@@ -49,7 +49,7 @@ class Call:
         listed = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else given
         self.callbacks = keras.tree.flatten(listed) if listed else []
         self._guard = self._choose_guard(options)
-        self.job = Job(self._guard.options, watched=any(map(anatomy.watches_batches, self.callbacks)))
+        self.job = Job(self._guard.options)
         check_job(model, self.job, mode)
         if backends.active().processes()[0] and self.can_stream:
             self.arguments["verbose"] = 0

@@ -15,11 +15,5 @@ class Job:
     report: Report = field(default_factory=Report)
     feeds: dict[Mode, Feed] = field(default_factory=dict)  # For the data that is streamed.
     collector: Collector | None = None
-    watched: bool = True  # Whether a callback may look at the model between batches.
     epochs: int = 1
     started: bool = False  # Whether any step has been asked for.
-
-    def steps_ahead(self, mode: Mode) -> int:
-        """The steps at the start of an epoch that may run before Keras asks for them."""
-        feed = self.feeds.get(mode)
-        return feed.steps if feed and feed.running and not self.watched else 0

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from keras_memguard import backends, diagnosis, release, splittable
 from keras_memguard.accumulation import Accumulating
 from keras_memguard.backends.engine import Batch, Engine
+from keras_memguard.backends.keras_call import steps_ahead
 from keras_memguard.errors import classify
 from keras_memguard.halving import Halving
 from keras_memguard.job import Job
@@ -42,6 +43,7 @@ class Recovery:
         self._execution = engine.model.steps_per_execution
         self._ahead: deque[Any] = deque()  # Results of steps that have run before Keras asked.
         self._group = 0  # The steps in a shared dispatch.
+        self._steps_in_run = 0
         self._may_share = engine.many_pays_from < math.inf
 
     def __call__(self, *args: Any) -> list[Any]:
@@ -49,8 +51,7 @@ class Recovery:
         if self._ahead:
             self._narrator.step += 1
             return [self._ahead.popleft()]
-        left = self._job.steps_ahead(self.engine.mode) - self._narrator.step
-        ahead = self._execution == 1 and self._may_share and 1 < self._group <= left
+        ahead = self._execution == 1 and self._may_share and self._group > 1 and self._group <= len(steps_ahead())
         batches = self.engine.receive(args, self._group if ahead else self._execution)
         outputs = self._run_together(batches) or list(map(self._run, batches))
         if ahead:
@@ -68,7 +69,7 @@ class Recovery:
             return None
         try:
             self._undo.begin(risky=False, insist=True)
-            outputs = self.engine.run_many(batches, self._steps_in_run())
+            outputs = self.engine.run_many(batches, self._steps_in_run)
         except BaseException as error:
             self._undo.roll_back()
             if not isinstance(error, Exception):
@@ -86,17 +87,15 @@ class Recovery:
         return plain and small and self._undo.copies_fit
 
     def _choose_group(self, batch: Batch) -> None:
-        steps = self._job.steps_ahead(self.engine.mode) - 1  # The last batch may be short.
+        steps = steps_ahead().stop if self._may_share and self._is_light(batch) else 0
+        self._steps_in_run = max(self._steps_in_run, steps * self._job.epochs)
         if self._execution > 1:
             self._group = self._execution
-        elif steps > 2 and self._steps_in_run() >= self.engine.many_pays_from and self._is_light(batch):
+        elif steps > 3 and self._steps_in_run >= self.engine.many_pays_from:
             most = min(_MOST_AHEAD, _MOST_ELEMENTS // max(batch.elements, 1))
             if self.engine.mode == "predict":  # The outputs of all are on the device together.
                 most = min(most, int(_LIGHT_STEP // max(self._planner.footprint, 1)))
-            self._group = steps // math.ceil(steps / most)
-
-    def _steps_in_run(self) -> int:
-        return self._job.steps_ahead(self.engine.mode) * self._job.epochs
+            self._group = (steps - 1) // math.ceil((steps - 1) / most)  # The last batch may be short.
 
     def _run(self, batch: Batch) -> Any:
         failures: list[Exception] = []

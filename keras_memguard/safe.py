@@ -36,8 +36,8 @@ def _takes_arguments_of(method: Callable[..., Any]) -> Callable[[Function], Func
     return decorate
 
 
-def _stream(call: Call, mode: Mode, sequence: ArraySequence, steps: int | None, padded: bool = False) -> None:
-    feed = call.job.feeds[mode] = streaming.make_feed(sequence, steps, dealt=mode != "predict", padded=padded)
+def _stream(call: Call, mode: Mode, sequence: ArraySequence, padded: bool = False) -> None:
+    feed = call.job.feeds[mode] = streaming.make_feed(sequence, dealt=mode != "predict", padded=padded)
     if mode != call.mode:
         call.arguments.update(validation_data=(feed,), validation_split=0.0)
         return
@@ -64,14 +64,14 @@ def _stream_fit(call: Call) -> None:
     shuffle = get("shuffle", True)
     if train := streaming.as_sequence(data, size, steps, shuffle, get("class_weight"), rows and rows[0]):
         call.job.report.streamed, call.job.report.requested_batch_size = True, train.batch_size
-        _stream(call, "train", train, steps)
+        _stream(call, "train", train)
     size, steps = get("validation_batch_size") or size, get("validation_steps")
     if (
         validation
         and can_validate
         and (test := streaming.as_sequence(validation, size, steps, rows=rows and rows[1]))
     ):
-        _stream(call, "test", test, steps)
+        _stream(call, "test", test)
 
 
 @_takes_arguments_of(keras.Model.fit)
@@ -149,7 +149,7 @@ def safe_evaluate(
     )
     size, steps = call.arguments.get("batch_size"), call.arguments.get("steps")
     if call.can_stream and (sequence := streaming.as_sequence(call.data(), size, steps)):
-        _stream(call, "test", sequence, steps)
+        _stream(call, "test", sequence)
     return call.run()
 
 
@@ -199,7 +199,7 @@ def safe_predict(
             wide = widest_batch(model, sequence, call.job.options)
             widened, sequence.batch_size = wide > sequence.batch_size, wide
         rows = len(sequence.rows[: steps and steps * sequence.batch_size])
-        _stream(call, "predict", sequence, steps, padded=widened)
+        _stream(call, "predict", sequence, padded=widened)
     collector = call.job.collector = Collector(out, rows, padded=widened)
     if call.callbacks:
         call.callbacks.insert(0, OutputRelay(collector))

@@ -63,7 +63,7 @@ class _Block(NamedTuple):
     shared: bool = False
 
 
-def make_feed(sequence: ArraySequence, steps: int | None, dealt: bool = True, padded: bool = False) -> Feed:
+def make_feed(sequence: ArraySequence, dealt: bool = True, padded: bool = False) -> Feed:
     """With several processes, each reads its own rows of every batch, unless they are not `dealt`.
 
     A `padded` last batch is filled up with copies of its last row, which saves compiling for its size.
@@ -88,7 +88,7 @@ def make_feed(sequence: ArraySequence, steps: int | None, dealt: bool = True, pa
         blocks = functools.partial(_shares, sequence, rank, processes, odd if dealt else None)
         count = len(sequence) + (dealt and 0 < odd < last)
     first = sequence.read(slice(sequence.rows.start, sequence.rows.start + min(size, rows)))
-    return Feed(lambda: _batches(sequence, blocks()), count, steps or count, first)
+    return Feed(lambda: _batches(sequence, blocks()), count, first)
 
 
 def _spans(sequence: ArraySequence, span: int, to_pad: int) -> Iterator[_Block]:

@@ -7,7 +7,7 @@ import pytest
 from keras import layers, ops
 from models import BACKEND, NOISY, assert_close, mlp, table
 
-from keras_memguard.backends import anatomy
+from keras_memguard.backends import anatomy, keras_call
 
 X, Y = table()
 
@@ -71,4 +71,4 @@ def test_activity_regularizers_became_a_mean_in_the_release_that_we_assume():
     [(keras.callbacks.EarlyStopping(), False), (keras.callbacks.TerminateOnNaN(), True)],
 )
 def test_default_hooks_are_marked(callback, watches):
-    assert anatomy.watches_batches(callback) == watches
+    assert keras_call.watches_batches(callback) == watches

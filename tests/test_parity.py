@@ -20,7 +20,7 @@ from models import (
     unless_old_keras,
 )
 
-from keras_memguard import ArraySequence, MemoryGuard, backends, safe_evaluate, safe_fit, safe_predict
+from keras_memguard import ArraySequence, MemoryGuard, safe_evaluate, safe_fit, safe_predict
 
 X, Y = table()
 LABELS = (X[:, 0] > 0).astype("int64") + (X[:, 1] > 0)
@@ -258,36 +258,6 @@ def test_memory_guard_in_a_plain_fit():
         return model.fit(callbacks=[*callbacks, MemoryGuard()], **kwargs)
 
     check_fit(lambda: mlp("adam"), lambda: {"x": X, "y": Y, "batch_size": 16, "validation_split": 0.36}, fit)
-
-
-@only("tensorflow", "jax")
-def test_steps_that_share_a_dispatch():
-    x, y = table(1605)
-    plain, model = mlp("adam", hidden=NOISY), mlp("adam", hidden=NOISY)
-    arguments = {"batch_size": 8, "epochs": 11 if BACKEND == "jax" else 2, "shuffle": False, "verbose": 0}
-    history, expected = safe_fit(model, x, y, **arguments), plain.fit(x, y, **arguments)
-    assert_same_history(history, expected, 1e-4)
-    assert_same_model(model, plain, 1e-4)
-    assert int(model.optimizer.iterations) == int(plain.optimizer.iterations)
-    assert_close(safe_evaluate(model, x, y, 2, verbose=0), model.evaluate(x, y, 2, verbose=0))
-    assert_close(safe_predict(model, x, 2, verbose=0), model.predict(x, 2, verbose=0))
-
-
-@only("tensorflow", "jax")
-def test_steps_that_fail_in_a_shared_dispatch_are_undone(monkeypatch):
-    (x, y), failed = table(1605), []
-    plain, model = mlp("adam", hidden=NOISY), mlp("adam", hidden=NOISY)
-    engine = type(backends.active().engine(mlp(), "predict", lambda: None))
-
-    def run_then_fail(*args, run=engine.run_many):
-        failed.append(len(run(*args)))
-        raise MemoryError
-
-    monkeypatch.setattr(engine, "run_many", run_then_fail)
-    arguments = {"batch_size": 4, "shuffle": False, "verbose": 0}
-    assert_same_history(safe_fit(model, x, y, **arguments), plain.fit(x, y, **arguments), 1e-4)
-    assert_same_model(model, plain, 1e-4)
-    assert len(failed) == 1 and failed[0] > 1
 
 
 def test_a_widened_prediction_has_exactly_its_rows():

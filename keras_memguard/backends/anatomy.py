@@ -220,16 +220,6 @@ def fixed_batch_size(model: Any) -> int | None:
     return next((x.shape[0] for x in inputs if x.shape and x.shape[0] is not None), None)
 
 
-def watches_batches(callback: Any) -> bool:
-    """Whether a callback may look at the model, or stop it, between two batches."""
-    if type(callback) is keras.callbacks.ProgbarLogger:
-        return False
-    if type(callback) is keras.callbacks.ModelCheckpoint:
-        return callback.save_freq != "epoch"
-    hooks = [name for name in dir(keras.callbacks.Callback) if name.startswith("on_") and "batch" in name]
-    return not all(getattr(getattr(callback, name), "_is_default", False) for name in hooks)
-
-
 def output_bytes(layer: Any) -> int:
     """What a layer of a functional model puts out for one sample, as far as its shapes are known."""
     outputs = [x for node in layer._inbound_nodes[-1:] for x in node.outputs if None not in x.shape[1:]]

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, data_adapter_utils, get_data_adapter
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
+from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
 
 from keras_memguard.backends.engine import Shared
 
@@ -41,6 +42,24 @@ def first_batch(x: Any) -> Any:
         return next(iter(adapter.get_numpy_iterator()))
     finally:
         adapter.on_epoch_end()
+
+
+def is_foreseeable(adapter: Any) -> bool:
+    """Whether the batches to come have samples of one shape, and cannot depend on the steps before them."""
+    if isinstance(adapter, TFDatasetAdapter):
+        shapes = [
+            spec.shape for spec in keras.tree.flatten(adapter._dataset.element_spec) if hasattr(spec, "shape")
+        ]
+        return all(shape[1:].is_fully_defined() for shape in shapes) and _is_pure(adapter._dataset)
+    return isinstance(adapter, Feed | array_data_adapter.ArrayDataAdapter)
+
+
+def _is_pure(dataset: Any) -> bool:
+    """Whether no stage of a `tf.data` pipeline reads a variable or calls Python."""
+    if not hasattr(dataset, "_functions"):  # It has been distributed.
+        return False
+    stateful = any(stage.function.function_def.signature.is_stateful for stage in dataset._functions())
+    return not stateful and all(map(_is_pure, dataset._inputs()))
 
 
 @contextlib.contextmanager
@@ -81,11 +100,8 @@ class Ticket:
 class Feed(DataAdapter):
     """What `fit` takes as `x`. `batches` starts one pass over the data, and `first` has no effect on it."""
 
-    def __init__(
-        self, batches: Callable[[], Generator[Any, None, None]], count: int, steps: int, first: Any
-    ) -> None:
+    def __init__(self, batches: Callable[[], Generator[Any, None, None]], count: int, first: Any) -> None:
         self._batches, self._count = batches, count
-        self.steps = steps  # In an epoch.
         self._first = first.data if isinstance(first, Shared) else first
         self._passes: list[Generator[Any, None, None]] = []
         self.running = False  # Until then, Keras only wants a batch to build the model from.

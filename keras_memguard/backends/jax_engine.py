@@ -104,9 +104,7 @@ class JaxEngine(Engine):
         first = next(iterator)
         if items := Ticket.redeem(first, count):
             return list(map(self.batch, items))
-        if count == 1:
-            items = [first]
-        elif not hasattr(data_adapter_utils, "PartialBatchList"):
+        if self.model.steps_per_execution == 1 or not hasattr(data_adapter_utils, "PartialBatchList"):
             items = [first, *itertools.islice(iterator, count - 1)]
         elif isinstance(first, data_adapter_utils.PartialBatchList):
             items = list(first)

@@ -2,6 +2,13 @@
 
 import sys
 from types import FrameType
+from typing import Any
+
+import keras
+
+from keras_memguard.backends.feed import is_foreseeable
+
+_BATCH_HOOKS = [name for name in dir(keras.callbacks.Callback) if name.startswith("on_") and "batch" in name]
 
 
 def _calling_frame() -> FrameType | None:
@@ -30,3 +37,22 @@ class KerasCall:
                 return True
             self._ended, self._frame = True, None
         return not self._ended
+
+
+def steps_ahead() -> range:
+    """The steps of this pass, from the present one on, if nobody could tell that they ran before Keras asked."""
+    frame = _calling_frame()
+    names = frame.f_locals if frame else {}
+    step, steps = names.get("begin_step", names.get("step")), names.get("epoch_iterator")
+    if step is None or steps is None or any(map(watches_batches, names["callbacks"].callbacks)):
+        return range(0)
+    return range(step, steps.num_batches or 0) if is_foreseeable(steps.data_adapter) else range(0)
+
+
+def watches_batches(callback: Any) -> bool:
+    """Whether a callback may look at the model, or stop it, between two batches."""
+    if type(callback) is keras.callbacks.ProgbarLogger:
+        return False
+    if type(callback) is keras.callbacks.ModelCheckpoint:
+        return callback.save_freq != "epoch"
+    return not all(getattr(getattr(callback, name), "_is_default", False) for name in _BATCH_HOOKS)

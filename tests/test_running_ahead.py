@@ -1,0 +1,108 @@
+"""Light steps share a dispatch, but only where nobody could tell."""
+
+import keras
+import pytest
+from models import NOISY, assert_close, assert_same_history, assert_same_model, mlp, table
+
+from keras_memguard import MemoryGuard, backends, safe_evaluate, safe_fit, safe_predict
+
+pytestmark = pytest.mark.only("tensorflow", "jax")
+QUIET = {"shuffle": False, "verbose": 0}
+X, Y = table(1605)
+
+
+@pytest.fixture
+def engine():
+    return type(backends.active().engine(mlp(), "predict", lambda: None))
+
+
+@pytest.fixture
+def shared(engine, monkeypatch):
+    """The modes of the shared dispatches that have succeeded."""
+    modes = []
+
+    def run_and_note(self, *args, run=engine.run_many):
+        outputs = run(self, *args)
+        modes.append(self.mode)
+        return outputs
+
+    monkeypatch.setattr(engine, "run_many", run_and_note)
+    return modes
+
+
+def guarded_fit(model, callbacks=(), **kwargs):
+    return model.fit(callbacks=[MemoryGuard(), *callbacks], **kwargs)
+
+
+def dataset(size=4):
+    import tensorflow as tf
+
+    return tf.data.Dataset.from_tensor_slices((X, Y)).batch(size)
+
+
+@pytest.mark.filterwarnings("ignore:Your input ran out of data")
+@pytest.mark.parametrize(
+    ("fit", "arguments"),
+    [
+        pytest.param(safe_fit, lambda: {"x": X, "y": Y, "batch_size": 8, "epochs": 11}, id="arrays"),
+        pytest.param(guarded_fit, lambda: {"x": X, "y": Y, "batch_size": 4, "validation_split": 0.5}, id="guard"),
+        pytest.param(safe_fit, lambda: {"x": dataset(), "steps_per_epoch": 150, "epochs": 4}, id="tf.data"),
+    ],
+)
+def test_training_equals_keras(fit, arguments, shared):
+    plain, model = mlp("adam", hidden=NOISY), mlp("adam", hidden=NOISY)
+    arguments = {"epochs": 2, **QUIET, **arguments()}
+    assert_same_history(fit(model, **arguments), plain.fit(**arguments), 1e-4)
+    assert_same_model(model, plain, 1e-4)
+    assert int(model.optimizer.iterations) == int(plain.optimizer.iterations)
+    assert set(shared) == {"train", *(["test"] if "validation_split" in arguments else [])}
+
+
+def test_evaluation_and_prediction_equal_keras(shared):
+    model = mlp("adam", hidden=NOISY)
+    assert_close(safe_evaluate(model, X, Y, 2, verbose=0), model.evaluate(X, Y, 2, verbose=0))
+    assert_close(safe_predict(model, X, 2, verbose=0), model.predict(X, 2, verbose=0))
+    assert set(shared) == {"test", "predict"}
+    assert_close(safe_predict(model, dataset(), verbose=0), model.predict(X, 2, verbose=0))
+
+
+def reads_a_variable():
+    import tensorflow as tf
+
+    scale = tf.Variable(1.0)
+    return {"x": dataset().map(lambda x, y: (x * scale, y)).prefetch(1)}
+
+
+def generated():
+    import tensorflow as tf
+
+    batches = dataset().as_numpy_iterator
+    return {"x": tf.data.Dataset.from_generator(batches, output_signature=dataset().element_spec)}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        pytest.param(lambda: {"x": dataset(), "callbacks": [keras.callbacks.TerminateOnNaN()]}, id="batch hook"),
+        pytest.param(lambda: {"x": (batch for batch in dataset().as_numpy_iterator())}, id="generator"),
+        reads_a_variable,
+        generated,
+    ],
+)
+def test_what_could_depend_on_a_step_gets_one_at_a_time(arguments, shared):
+    model = mlp()
+    guarded_fit(model, **arguments(), steps_per_epoch=400, **QUIET)
+    assert (shared, int(model.optimizer.iterations)) == ([], 400)
+
+
+def test_steps_that_fail_in_a_shared_dispatch_are_undone(engine, monkeypatch):
+    plain, model, failed = mlp("adam", hidden=NOISY), mlp("adam", hidden=NOISY), []
+
+    def run_then_fail(*args, run=engine.run_many):
+        failed.append(len(run(*args)))
+        raise MemoryError
+
+    monkeypatch.setattr(engine, "run_many", run_then_fail)
+    assert_same_history(safe_fit(model, X, Y, 4, **QUIET), plain.fit(X, Y, 4, **QUIET), 1e-4)
+    assert_same_model(model, plain, 1e-4)
+    assert len(failed) == 1 and failed[0] > 1
