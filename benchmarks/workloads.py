@@ -8,6 +8,7 @@ import h5py
 import keras
 import numpy as np
 import pandas as pd
+from contenders import Batches
 from keras import layers
 
 
@@ -84,6 +85,7 @@ def workloads(folder, wanted):
         "fit, MLP, progress bar and callbacks": (mlp, lambda: data(32_000, 20) | watched),
         "fit, MLP, DataFrame": (mlp, frame),
         "fit, MLP, tf.data": (mlp, dataset),
+        "fit, MLP, PyDataset": (mlp, lambda: {"x": Batches(*data(64_000, 20).values(), 32)}),
         "evaluate, MLP": (mlp, lambda: data(48_000, 20)),
         "predict, MLP, batch 32": (mlp, lambda: {"x": data(50_000, 20)["x"], "batch_size": 32}),
         "predict, MLP, batch unset": (mlp, lambda: {"x": data(70_001, 20)["x"]}),

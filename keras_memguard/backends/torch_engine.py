@@ -14,6 +14,9 @@ from keras_memguard.backends import anatomy
 from keras_memguard.backends.engine import Batch, Body, Engine, Mode, State, run_forward
 from keras_memguard.backends.hooks import patched
 
+# Keras keeps these types, but takes longer to find that out than to copy a small batch.
+_AS_THEY_ARE = set(map(np.dtype, ("float32", "float16", "int32", "uint8", "bool")))
+
 
 def current_device() -> Any:
     return _device(global_state.get_global_attribute("torch_device"))
@@ -37,8 +40,8 @@ def _tensor(leaf: Any) -> Any:
 
 def _own_tensor(leaf: Any) -> Any:
     """A step may write to its inputs, as `x /= 255` does, and they may be needed for another."""
-    if isinstance(leaf, np.ndarray) and current_device().type != "cpu":
-        return _tensor(leaf)
+    if isinstance(leaf, np.ndarray) and leaf.dtype in _AS_THEY_ARE:
+        return torch.from_numpy(leaf.copy()).to(current_device())
     return _tensor(leaf).clone() if isinstance(leaf, np.ndarray | torch.Tensor) else leaf
 
 
