@@ -20,7 +20,7 @@ from models import (
 )
 from test_parity import Batches, tf_data
 
-from keras_memguard import MemoryGuard, safe_fit
+from keras_memguard import MemoryGuard, safe_fit, safe_predict, undo
 
 X, Y = table()
 QUIET = {"shuffle": False, "verbose": 0}
@@ -122,6 +122,35 @@ def test_a_model_that_writes_to_its_input():
     halved(model)
     expected.fit(X.copy(), Y, 4, **QUIET), expected.fit(X.copy(), Y, 4, **QUIET)
     assert_same_model(model, expected)
+
+
+@pytest.fixture
+def with_64_bits():
+    before = keras.config.x64_mode()
+    keras.config.set_x64_mode("explicit_x64")
+    yield
+    if BACKEND == "jax":
+        import jax
+
+        jax.config.update("jax_explicit_x64_dtypes", "warn")  # Keras leaves it on.
+    keras.config.set_x64_mode(before)
+
+
+@unless_old_keras("it has no such mode")
+@pytest.mark.parametrize("units", [2, 2**16], ids=["undo point", "snapshot"])
+def test_64_bit_inputs_and_weights_stay_whole(units, with_64_bits, monkeypatch):
+    def make():
+        dense = [layers.Dense(size, dtype="float64") for size in (units, 1)]
+        return zoo.Chain(lambda x: ops.cast(x // 2**20 // 2**20, "float64"), *dense, dtype="float64")
+
+    monkeypatch.setattr(undo, "_STEP_SHARE", 0)
+    x = np.arange(2804)[:, None] % 3 * 2**40
+    model, expected = (zoo.compiled(make, SGD(rate), "mse") for rate in (0.04, 0.01))
+    halved(model, x=x[:48], y=Y[:48])
+    expected.fit(x[:48], Y[:48], 4, 2, **QUIET)
+    assert [weight.dtype for weight in model.get_weights()] == ["float64"] * 4
+    assert_same_model(model, expected, 1e-9)
+    assert_close(safe_predict(model, x, 4, verbose=0), expected.predict(x, 4, verbose=0))
 
 
 def test_a_vae_that_draws_random_numbers_is_split():

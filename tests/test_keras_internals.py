@@ -49,6 +49,11 @@ def test_fit_looks_up_its_step_function_each_time():
     assert isinstance(seen[0][-1], list) if BACKEND == "torch" else hasattr(seen[0][-1], "__next__")
 
 
+@pytest.mark.only("jax")
+def test_64_bit_data_is_kept_whole_by_one_function():
+    assert hasattr(keras.src.backend.jax.trainer, "_keep_64bit_dtypes") == hasattr(keras.config, "x64_mode")
+
+
 def test_validation_is_told_apart_by_its_argument():
     assert "_use_cached_eval_dataset=True" in inspect.getsource(inspect.getmodule(inspect.unwrap(keras.Model.fit)))
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import operator
+from collections import UserList
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import jax
 import keras
 import numpy as np
 from keras.src.backend.common.stateless_scope import get_stateless_scope
+from keras.src.backend.jax import trainer
 from keras.src.trainers.data_adapters import data_adapter_utils
 
 from keras_memguard.backends import anatomy
@@ -24,6 +26,8 @@ GROUPS = {
     "predict": ("trainable_variables", "non_trainable_variables"),
 }
 _SCAN_PAYS_FROM = {"train": 2000, "test": 700, "predict": 700}  # Steps, as it has to be compiled.
+# JAX cuts NumPy's 64-bit arrays to 32 bits. Since Keras 3.16, the user can ask for them to stay whole.
+_whole = getattr(trainer, "_keep_64bit_dtypes", lambda data: data)
 _copy = jax.jit(lambda arrays: [array.copy() for array in arrays])
 _add = jax.jit(lambda totals, values: jax.tree.map(operator.add, totals, values), donate_argnums=0)
 
@@ -56,6 +60,13 @@ def _local(array: Any) -> Any:
     return np.concatenate([shards[at] for at in sorted(shards)])
 
 
+def _untracked(values: list[Any]) -> UserList[Any]:
+    """A view that Keras does not search for variables, as it does a list, after every step."""
+    view: UserList[Any] = UserList()
+    view.data = values
+    return view
+
+
 def _signature(tree: Any) -> Any:
     leaves, structure = jax.tree.flatten(tree)
     return structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
@@ -79,6 +90,7 @@ class JaxEngine(Engine):
         for slot in self._all:
             self._by_variable.setdefault(id(self._variables[slot.group][slot.position]), []).append(slot)
         self._state: Any = None
+        self._shown: Any = None  # The same, as Keras gets it back.
         self._mesh = self._replicated = None
         if distribution := keras.distribution.distribution():
             self._mesh = distribution.device_mesh.backend_mesh
@@ -95,10 +107,13 @@ class JaxEngine(Engine):
         self._bodies: dict[Any, Any] = {}
 
     def is_stale(self, args: tuple[Any, ...]) -> bool:
-        return args[0] is not self._state and list(map(len, args[0])) != list(map(len, self._slots))
+        return args[0] is not self._shown and list(map(len, args[0])) != list(map(len, self._slots))
 
     def receive(self, args: tuple[Any, ...], count: int) -> list[Batch]:
-        self._state, iterator = args
+        state, iterator = args
+        if state is not self._shown:
+            self._state = tuple(getattr(group, "data", group) for group in state)
+            self._shown = tuple(map(_untracked, self._state))
         # Keras keeps copies of the lists to write back, which would miss what happens before an error.
         vars(self.model)["_jax_state"] = dict(zip(GROUPS[self.mode], self._state, strict=True))
         first = next(iterator)
@@ -115,7 +130,7 @@ class JaxEngine(Engine):
         return [self.batch(jax.tree.map(_local, data) if self._mesh else data) for data in items]
 
     def reply(self, outputs: Any) -> Any:
-        return outputs, self._state
+        return outputs, self._shown
 
     @contextlib.contextmanager
     def standalone(self) -> Iterator[None]:
@@ -135,7 +150,7 @@ class JaxEngine(Engine):
     def _placed(self, batch: Batch) -> Any:
         """Under `DataParallel`, the rows dealt out; or if they do not divide, all on every device."""
         if self._mesh is None:
-            return batch.data
+            return _whole(batch.data)
         sharding = self._replicated
         if not batch.shared and batch.rows % self.replicas == 0:
             sharding = jax.sharding.NamedSharding(self._mesh, jax.sharding.PartitionSpec(self._mesh.axis_names[0]))
@@ -143,7 +158,7 @@ class JaxEngine(Engine):
 
     def _put(self, sharding: Any, value: Any) -> Any:
         if sharding is None or sharding.is_fully_addressable:
-            return jax.device_put(value, sharding)
+            return jax.device_put(_whole(value), sharding)
         return jax.make_array_from_process_local_data(sharding, np.asarray(value))
 
     def _values(self, group: int) -> list[Any]:
@@ -227,10 +242,12 @@ class JaxEngine(Engine):
 
     def run_many(self, batches: list[Batch], steps_in_run: int) -> list[Any]:
         if steps_in_run < _SCAN_PAYS_FROM[self.mode]:
-            program = self._program(None, batches[0].data, None)
-            results = [self._execute(program, batch.data, None, wait=batch is batches[-1]) for batch in batches]
+            program = self._program(None, self._placed(batches[0]), None)
+            results = [
+                self._execute(program, self._placed(each), None, wait=each is batches[-1]) for each in batches
+            ]
             return jax.block_until_ready(results)
-        stacked = jax.tree.map(lambda *column: np.stack(column), *(batch.data for batch in batches))
+        stacked = _whole(jax.tree.map(lambda *column: np.stack(column), *(batch.data for batch in batches)))
         return self.unstack(
             self._execute(self._program(None, stacked, None, many=True), stacked, None), len(batches)
         )
@@ -242,7 +259,7 @@ class JaxEngine(Engine):
 
     def forward(self, batch: Batch) -> tuple[Any, bool]:
         x = keras.utils.pack_x_y_sample_weight(keras.utils.unpack_x_y_sample_weight(batch.data)[0])
-        outputs, advanced = self._predict(jax.tree.map(_local, tuple(self._state[:2])), jax.tree.map(_local, x))
+        outputs, advanced = self._predict(*_whole(jax.tree.map(_local, (tuple(self._state[:2]), x))))
         return jax.block_until_ready(outputs), bool(advanced)
 
     @functools.cached_property
@@ -309,7 +326,11 @@ class JaxEngine(Engine):
 
     def write(self, slot: Any, value: Any) -> None:
         if not isinstance(value, jax.Array):
-            value = jax.numpy.array(value) if self._mesh is None else self._put(self._replicated, np.array(value))
+            value = (
+                jax.numpy.array(_whole(value))
+                if self._mesh is None
+                else self._put(self._replicated, np.array(value))
+            )
         self._state[slot.group][slot.position] = value
 
     def is_damaged(self) -> bool:
