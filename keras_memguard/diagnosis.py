@@ -10,7 +10,7 @@ import keras
 from keras_memguard import backends
 from keras_memguard.backends import anatomy
 from keras_memguard.backends.engine import Engine
-from keras_memguard.budget import budget
+from keras_memguard.budget import Budget, budget
 from keras_memguard.errors import classify
 from keras_memguard.memory import nvml, tracebacks
 from keras_memguard.options import Options
@@ -52,7 +52,8 @@ def explain_step(error: Exception, engine: Engine, stuck: Stuck, options: Option
         if replicas > 1:
             lines[-1] += " Nor would more GPUs: each holds the whole model and at least one sample."
     if not stuck.elsewhere:
-        lines += _advice(engine.model, sizes, limit.total if limit else sizes.state, smallest)
+        accumulating = options.on_oom == "accumulate" and not stuck.obstacle
+        lines += _advice(engine.model, sizes, limit, smallest, accumulating)
     error.add_note(_HEADING + "\n".join(lines))
 
 
@@ -66,7 +67,7 @@ def explain_outside(error: Exception, model: Any, options: Options, started: boo
         when = "outside a step, such as in loading data" if started else "before the first step"
         lines = [f"Memory ran out {when}, so a smaller batch cannot help."]
     limit, sizes = budget(options.memory_limit), Sizes(model, training=True)
-    advice = _advice(model, sizes, limit.total if limit else sizes.state, smallest=False)
+    advice = _advice(model, sizes, limit)
     error.add_note(_HEADING + "\n".join([lines[0], f"  {sizes}", *lines[1:], *advice]))
 
 
@@ -112,10 +113,18 @@ class Sizes:
         return ", ".join(text)
 
 
-def _advice(model: Any, sizes: Sizes, total: int, smallest: bool) -> list[str]:
+def _advice(
+    model: Any, sizes: Sizes, limit: Budget | None, smallest: bool = False, accumulating: bool = False
+) -> list[str]:
     found = [*_about_weights(model, sizes), *_about_others(model)]
+    if accumulating and sizes.gradients:
+        saving = f'`on_oom="halve"` would save about {format_bytes(sizes.gradients)}'
+        found.append((sizes.gradients, f"Accumulating keeps a second copy of the gradients; {saving}."))
+    total = limit.total if limit else sizes.state
     lines = [text for saves, text in sorted(found, reverse=True) if saves >= total * _WORTH_SAYING]
-    if smallest and (sizes.state < total / 2 or sizes.per_sample > sizes.state):
+    # Not the total, of which the framework itself may hold the most.
+    usable = limit.free + sizes.weights + sizes.optimizer if limit else 0
+    if smallest and (sizes.state < usable / 2 or sizes.per_sample > sizes.state):
         lines.extend(_about_samples(model, sizes))
     return lines
 

@@ -183,7 +183,7 @@ def _measure(model: Any, samples: ArraySequence, size: int, memory_limit: int | 
             return _fixed_costs(model, size, budget(memory_limit))
         limit = budget(memory_limit)
         room = limit.free * (0.9 if limit.hard else 1.0) if limit else float("inf")
-        if largest_fit(meter, sizes, lambda _: room) == size:
+        if largest_fit(meter, sizes, lambda: room) == size:
             for _ in range(_TRIALS):
                 meter.confirm(size)
         while resizable and meter.needs and _needs_more_rows(meter, room):

@@ -10,7 +10,7 @@ from keras_memguard.errors import Kind, classify
 from keras_memguard.memory import host
 from keras_memguard.options import Options
 from keras_memguard.pieces import Cuts, Method
-from keras_memguard.sizing import Meter, largest_fit
+from keras_memguard.sizing import Meter, Room, largest_fit
 from keras_memguard.splitting import Sizes, cuts, even_cuts, halvings
 from keras_memguard.undo import Undo
 from keras_memguard.units import MIB
@@ -168,34 +168,24 @@ class Planner:
         meter = self._meter = Meter(engine, undo, lambda count: engine.cut(batch, 0, count))
         if len(sizes) == 1 and not limit.hard:
             return rows, math.inf
-        extra, seen = self._method.extra_bytes(), 0
-
-        def room(size: int) -> float:
-            nonlocal limit, seen, extra
-            if seen < len(meter.needs) and (meter.exact or not seen):  # Compiling has used some up for good.
-                host.trim()
-                limit = budget(self._options.memory_limit) or limit
-                if limit.hard and not seen and not self._backend.has_accelerator():  # Pieces are traced anew.
-                    extra += min(max(host.private() - before - undo.state.large_bytes, 0), limit.free // 2)
-                seen = len(meter.needs)
-            # The compiler's figure is the least that a step needs, so a close call is lost already.
-            most = min(limit.room, limit.free) if meter.exact else limit.room
-            return most - (extra if size < batch.rows else 0)
-
+        untraced = before + undo.state.large_bytes
+        room = Room(meter, limit, self._options.memory_limit, self._method.extra_bytes(), untraced)
         try:
-            fit = largest_fit(meter, sizes, room)
+            fit = largest_fit(meter, sizes, room.for_step)
+            if fit and fit < batch.rows and room.reserved:
+                fit = largest_fit(meter, sizes[sizes.index(fit) :], room.for_piece)
         except Exception as error:
             if classify(error):
                 raise
             # Either the model needs its batch size, or it has a fault that the real step will raise.
             self._obstacle = splittable.needs_its_size(error)
             return rows, math.inf
-        if fit is None and (limit.hard or meter.failure):
+        if fit is None and (room.limit.hard or meter.failure):
             raise Stuck(sizes[-1], meter=meter)
         fit = fit or sizes[-1]
-        if fit < rows and not limit.hard and self._find_obstacle(batch):
+        if fit < rows and not room.limit.hard and self._find_obstacle(batch):
             return rows, math.inf  # It may fit after all. If not, the error is the back end's own.
-        return fit, meter.likely(fit) + (extra if fit < batch.rows else 0)
+        return fit, meter.likely(fit) + (room.reserved if fit < batch.rows else 0)
 
     def failed(self, batch: Batch, plan: Plan | None, kind: Kind) -> None:
         """Learn from a failure, or raise `Stuck` if it leaves nothing to try."""

@@ -1,11 +1,14 @@
 """Find the largest size that fits by measuring, rather than by failing."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from keras_memguard import backends
 from keras_memguard.backends.engine import Batch, Engine
-from keras_memguard.budget import peak_of
+from keras_memguard.budget import Budget, budget, peak_of
 from keras_memguard.errors import classify
+from keras_memguard.memory import host
 from keras_memguard.memory.tracebacks import let_go
 from keras_memguard.undo import Undo
 
@@ -19,6 +22,7 @@ class Meter:
         self._engine, self._undo, self._piece = engine, undo, piece
         self.exact = engine.has_analysis
         self.needs: dict[int, int] = {}
+        self.scratch: float | None = None  # What a trial took for each sample beyond the compiler's figure.
         self.failure: Exception | None = None
 
     def bound(self, rows: int) -> int:
@@ -90,48 +94,83 @@ class Meter:
         return min(need * rows / known, need + self.bound(rows) - self.bound(known))
 
 
-def largest_fit(meter: Meter, sizes: list[int], room: Callable[[int], float]) -> int | None:
-    """The largest of `sizes`, given largest first, whose step fits in `room(size)`, if any does."""
+@dataclass
+class Room:
+    """What a step may add, as the meter's own work uses memory up."""
+
+    meter: Meter
+    limit: Budget
+    memory_limit: int | None
+    totals: int  # The gradients that are kept from one piece to the next.
+    untraced: int  # The process's memory without a traced step.
+    _tracing: int = 0
+    _seen: int = 0
+
+    @property
+    def reserved(self) -> int:
+        """What pieces need beside their step, which is traced anew."""
+        return self.totals + self._tracing
+
+    def for_step(self) -> float:
+        if self._seen < len(self.meter.needs) and (self.meter.exact or not self._seen):
+            self._reread()
+        # The compiler's figure is the least that a step needs, so a close call is lost already.
+        return min(self.limit.room, self.limit.free) if self.meter.exact else self.limit.room
+
+    def for_piece(self) -> float:
+        left = self.for_step() - self.reserved
+        # A piece hands over all its gradients at once, where the measured step may use each as it comes.
+        return left if left >= self.totals else -math.inf
+
+    def _reread(self) -> None:
+        host.trim()
+        self.limit = budget(self.memory_limit) or self.limit
+        if self.limit.hard and not self._seen and not backends.active().has_accelerator():
+            self._tracing = min(max(host.private() - self.untraced, 0), self.limit.free // 2)
+        self._seen = len(self.meter.needs)
+
+
+def largest_fit(meter: Meter, sizes: list[int], room: Callable[[], float]) -> int | None:
+    """The largest of `sizes`, given largest first, whose step fits in `room()`, if any does."""
     return _descend(meter, sizes, room) if meter.exact else _climb(meter, sizes[::-1], room)
 
 
-def _descend(meter: Meter, sizes: list[int], room: Callable[[int], float]) -> int | None:
+def _descend(meter: Meter, sizes: list[int], room: Callable[[], float]) -> int | None:
     """For the compiler's own figures: safe to ask for at any size, but each costs a compilation."""
-    scratch = None  # Per sample.
     for size in sizes:
         # Half the rows need at least half as much.
         known = (need * size / rows for rows, need in meter.needs.items() if rows > size)
-        if size > sizes[-1] and max(known, default=0) + (scratch or 0) * size > room(size):
+        if size > sizes[-1] and max(known, default=0) + (meter.scratch or 0) * size > room():
             continue
-        if (need := meter.measure(size)) is None or need > room(size):
+        if (need := meter.measure(size)) is None or need > room():
             continue
-        bound, most = meter.bound(size), room(size)
+        bound, most = meter.bound(size), room()
         if bound <= most or size == sizes[-1]:
             return size
-        if scratch is None and backends.active().processes()[1] == 1:  # A trial would wait for other processes.
+        if meter.scratch is None and backends.active().processes()[1] == 1:  # A trial would wait for the others.
             safe = next((rows for rows in sizes if bound * rows / size <= most), sizes[-1])
-            planned, most = meter.measure(safe), room(size)  # Before the trial, whose memory comes back late.
+            planned, most = meter.measure(safe), room()  # Before the trial, whose memory comes back late.
             real = meter.confirm(safe)
-            scratch = (real - planned) / safe if planned and real else None
-        if scratch is not None and need + scratch * size <= most:
+            meter.scratch = (real - planned) / safe if planned and real else None
+        if meter.scratch is not None and need + meter.scratch * size <= most:
             return size
     return None
 
 
-def _climb(meter: Meter, sizes: list[int], room: Callable[[int], float]) -> int | None:
+def _climb(meter: Meter, sizes: list[int], room: Callable[[], float]) -> int | None:
     """For trials, which can kill the process: never run a size that the smaller ones speak against."""
     best, size, top = None, sizes[0], sizes[-1]
     while True:
         need = meter.measure(size)
-        if need is not None and room(size) / _STRIDE < need <= room(size):  # The decision is close.
+        if need is not None and room() / _STRIDE < need <= room():  # The decision is close.
             need = meter.confirm(size)
-        if need is not None and need <= room(size):
+        if need is not None and need <= room():
             best = size
         else:
             sizes = [s for s in sizes if s < size]
         larger = [s for s in sizes if best and s > best]
-        sure = [s for s in larger if best and s <= best * _STRIDE and meter.at_most(s) <= room(s)]
-        if not sure and (not larger or meter.likely(larger[0]) > room(larger[0])):
+        sure = [s for s in larger if best and s <= best * _STRIDE and meter.at_most(s) <= room()]
+        if not sure and (not larger or meter.likely(larger[0]) > room()):
             return best
         size = sure[-1] if sure else larger[0]
         if size == top:

@@ -9,9 +9,9 @@ import zoo
 from children import BACKEND, in_child
 from keras import layers, losses, ops, regularizers
 from keras.optimizers import SGD, AdamW, schedules
-from models import NOISY, assert_close, assert_same_model, mlp, table, unless_old_keras, values
+from models import NOISY, assert_close, assert_same_model, at_epoch, mlp, table, unless_old_keras, values
 
-from keras_memguard import safe_evaluate, safe_fit
+from keras_memguard import safe_evaluate, safe_fit, undo
 
 QUIET = {"shuffle": False, "verbose": 0}
 ROWS, SIZE = 170, 100  # Pieces of 25 or 13, and a short last batch.
@@ -106,6 +106,51 @@ def test_equals_the_whole_batch_under_a_real_cap(make):
     assert report.learning_rate_scale == 1
     assert {event.kind for event in report.events} == {"accumulate"}
     assert_close((state, history), train(make, False)[:2])
+
+
+def all_weights():
+    """64 MiB of them."""
+    children.return_freed_memory()
+    stack = [keras.Input((1024,)), *(layers.Dense(1024) for _ in range(16))]
+    return zoo.compiled(lambda: keras.Sequential(stack), "sgd", "mse")
+
+
+def added_by_steps(accumulate):
+    undo._STEP_SHARE = 0
+    model, x, marks = all_weights(), np.ones((32, 1024), "float32"), []
+    start = at_epoch(1, lambda: marks.append(children.reset_high_water()))
+    with faults.above(8):
+        if accumulate:
+            safe_fit(model, x, x, 32, 3, 0, [start], on_oom="accumulate")
+        else:
+            model.fit(x, x, 8, 3, 0, [start])
+    return (children.high_water() - marks[0]) / children.MIB
+
+
+@pytest.mark.slow
+def test_it_takes_one_extra_copy_of_the_gradients():
+    """A compiled plain step may not hold the whole of its own copy, as it updates one layer after another."""
+    plain, accumulated = (in_child(added_by_steps, accumulate) for accumulate in (False, True))
+    assert accumulated < max(plain, 64) + 64 * 1.4
+
+
+def without_room_for_both_copies(rows):
+    model, x = all_weights(), np.ones((rows, 1024), "float32")
+    model.fit(x[:2], x[:2], verbose=0)
+    limit = children.reset_high_water() + 140 * children.MIB
+    try:
+        return safe_fit(model, x, x, rows, verbose=0, on_oom="accumulate", memory_limit=limit).memguard.batch_size
+    except MemoryError as error:
+        return error.__notes__[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.only("tensorflow", "jax")
+def test_pieces_that_would_pass_the_limit_with_their_gradients_are_not_started():
+    assert in_child(without_room_for_both_copies, 64) == 64  # A batch that fits whole needs no second copy.
+    note = in_child(without_room_for_both_copies, 2048)
+    assert 'on_oom="halve"` would save about 64.' in note
+    assert "One sample is too large" not in note
 
 
 @unless_old_keras("its masked metrics depend on the batch size", ["torch"])

@@ -135,6 +135,27 @@ def test_accumulating_evaluating_and_predicting_on_two_devices():
     assert_close(in_child(accumulate_on_two_devices, True), oracle(accumulate_on_two_devices, False))
 
 
+def accumulate_under_a_cap(capped):
+    if BACKEND == "tensorflow" and capped:
+        children.cap(48)
+    with two_devices()():
+        if BACKEND == "jax" and capped:
+            children.cap(130)
+        model, fit = (
+            wide(noisy=False),
+            functools.partial(safe_fit, on_oom="accumulate") if capped else keras.Model.fit,
+        )
+        history = fit(model, *wide_data(1024 + 64), 1024, 2, **QUIET)
+    assert not capped or history.memguard.batch_size < 1024
+    return model.get_weights(), history.history
+
+
+@only("tensorflow", "jax")
+@pytest.mark.slow
+def test_accumulating_on_two_devices_under_a_real_cap():
+    assert_close(in_child(accumulate_under_a_cap, True), oracle(accumulate_under_a_cap, False))
+
+
 def piece_sizes():
     import tensorflow as tf
 

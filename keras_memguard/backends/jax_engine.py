@@ -255,7 +255,8 @@ class JaxEngine(Engine):
     def add(self, totals: list[Any], values: list[Any]) -> list[Any]:
         sums = _add(totals, values) if totals else values[:]
         values.clear()
-        return sums
+        # The values are freed only once they are added, and the next piece would make its own before that.
+        return jax.block_until_ready(sums) if self._layout.large else sums
 
     def forward(self, batch: Batch) -> tuple[Any, bool]:
         x = keras.utils.pack_x_y_sample_weight(keras.utils.unpack_x_y_sample_weight(batch.data)[0])
