@@ -13,7 +13,9 @@ import numpy as np
 import tensorflow as tf
 from keras.src.backend.tensorflow.trainer import potentially_ragged_concat, reduce_per_replica
 from tensorflow.python.distribute.values import PerReplica
+from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks
+from tensorflow.python.framework.ops import EagerTensor
 
 from keras_memguard.backends import anatomy
 from keras_memguard.backends.engine import Batch, Body, Engine, Mode, State, run_forward
@@ -26,7 +28,8 @@ from keras_memguard.memory import host
 
 def as_tensor(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray | np.generic):
-        return tf.constant(leaf)
+        # `tf.constant` would make one more copy first, in case the array is written to. Ours never are.
+        return EagerTensor(leaf, context.context().device_name)
     return (
         leaf
         if tf.is_tensor(leaf) or isinstance(leaf, PerReplica | tf.IndexedSlices)
@@ -192,7 +195,7 @@ class TensorFlowEngine(Engine):
 
     def run_many(self, batches: list[Batch], steps_in_run: int) -> list[Any]:
         columns = zip(*([x for x in batch.leaves if x is not None] for batch in batches), strict=True)
-        inputs = [tf.constant(np.stack(c)) if isinstance(c[0], np.ndarray) else tf.stack(c) for c in columns]
+        inputs = [as_tensor(np.stack(c)) if isinstance(c[0], np.ndarray) else tf.stack(c) for c in columns]
         key = ("many", batches[0].shapes)
         if key not in self._graphs:
             step = self._graph(batches[0], None, None, self._inputs(batches[0], None))
