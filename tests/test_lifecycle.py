@@ -152,6 +152,19 @@ def churn_while_watched():
     return mlp().fit(X, Y, callbacks=[MemoryLogger(), at_epoch(0, churn)], **QUIET).epoch
 
 
+def loop_that_never_says_it_has_ended():
+    for callback in (MemoryGuard(), MemoryLogger()):
+        callback.set_model(mlp())
+        callback.on_train_begin()
+        vars(sys).setdefault("kept", []).append(callback)
+    print(len(our_threads()))
+
+
+@pytest.mark.once
+def test_no_thread_holds_up_the_exit():
+    assert finish(fresh_python("import test_lifecycle as t; t.loop_that_never_says_it_has_ended()")) == "3\n"
+
+
 @pytest.mark.once
 def test_the_sampling_thread_is_safe_beside_a_stack_that_keeps_changing():
     """Python 3.11 crashes if garbage is collected while one thread walks the frames of another."""

@@ -57,18 +57,19 @@ class Peaks:
 
 @contextlib.contextmanager
 def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
-    """Call `action` on a thread every so often, until the block ends or it returns False."""
-    done = threading.Event()
+    """Call `action` on a thread every so often, until it returns False, or the block or its thread ends."""
+    done, owner = threading.Event(), threading.current_thread()
 
     def loop() -> None:
-        while not done.wait(seconds) and action() is not False:
+        while not done.wait(seconds) and action() is not False and owner.is_alive():
             pass
 
-    thread = threading.Thread(target=loop, name="keras_memguard", daemon=True)
+    # No daemon: one that is inside a framework's code when Python exits aborts the process.
+    thread = threading.Thread(target=loop, name="keras_memguard")
     try:
         thread.start()
         yield
     finally:
         done.set()
-        if thread.is_alive():
+        if thread.is_alive() and thread is not threading.current_thread():  # It may collect this as garbage.
             thread.join()
