@@ -64,6 +64,7 @@ def test_evaluation_and_prediction_equal_keras(shared):
     assert_close(safe_predict(model, X, 2, verbose=0), model.predict(X, 2, verbose=0))
     assert set(shared) == {"test", "predict"}
     assert_close(safe_predict(model, dataset(), verbose=0), model.predict(X, 2, verbose=0))
+    assert_close(model.predict(X, 2, verbose=0, callbacks=[MemoryGuard()]), model.predict(X, 2, verbose=0))
 
 
 def reads_a_variable():

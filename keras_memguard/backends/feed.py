@@ -13,6 +13,8 @@ from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
 
 from keras_memguard.backends.engine import Shared
 
+_MOST_STAGES = 50  # Looking through a longer pipeline would cost more than it gains.
+
 are_arrays = array_data_adapter.can_convert_arrays
 class_weights = data_adapter_utils.class_weight_to_sample_weights
 sliceable = array_slicing.convert_to_sliceable
@@ -56,10 +58,14 @@ def is_foreseeable(adapter: Any) -> bool:
 
 def _is_pure(dataset: Any) -> bool:
     """Whether no stage of a `tf.data` pipeline reads a variable or calls Python."""
-    if not hasattr(dataset, "_functions"):  # It has been distributed.
-        return False
-    stateful = any(stage.function.function_def.signature.is_stateful for stage in dataset._functions())
-    return not stateful and all(map(_is_pure, dataset._inputs()))
+    stages = [dataset]
+    for stage in stages:
+        if len(stages) > _MOST_STAGES or not hasattr(stage, "_functions"):  # The latter has been distributed.
+            return False
+        if any(each.function.function_def.signature.is_stateful for each in stage._functions()):
+            return False
+        stages.extend(stage._inputs())
+    return True
 
 
 @contextlib.contextmanager

@@ -159,7 +159,7 @@ class JaxEngine(Engine):
     def _put(self, sharding: Any, value: Any) -> Any:
         if sharding is None or sharding.is_fully_addressable:
             return jax.device_put(_whole(value), sharding)
-        return jax.make_array_from_process_local_data(sharding, np.asarray(value))
+        return jax.make_array_from_process_local_data(sharding, _whole(np.asarray(value)))
 
     def _values(self, group: int) -> list[Any]:
         return [get_stateless_scope().get_current_value(variable) for variable in self._variables[group]]
