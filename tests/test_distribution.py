@@ -19,7 +19,7 @@ from test_accumulation import tagger
 
 from keras_memguard import MemoryLogger, is_out_of_memory, safe_evaluate, safe_fit, safe_predict
 
-pytestmark = pytest.mark.capped
+pytestmark = [pytest.mark.capped, pytest.mark.slow]
 only = pytest.mark.only
 QUIET = {"shuffle": False, "verbose": 0}
 
@@ -130,7 +130,6 @@ def accumulate_on_two_devices(safe):
 
 
 @only("tensorflow", "jax")
-@pytest.mark.slow
 def test_accumulating_evaluating_and_predicting_on_two_devices():
     assert_close(in_child(accumulate_on_two_devices, True), oracle(accumulate_on_two_devices, False))
 
@@ -151,7 +150,6 @@ def accumulate_under_a_cap(capped):
 
 
 @only("tensorflow", "jax")
-@pytest.mark.slow
 def test_accumulating_on_two_devices_under_a_real_cap():
     assert_close(in_child(accumulate_under_a_cap, True), oracle(accumulate_under_a_cap, False))
 
@@ -223,8 +221,7 @@ def free_port():
 
 
 @only("jax", "torch")
-@pytest.mark.parametrize("on_oom", ["halve", "accumulate"])
-@pytest.mark.core
+@pytest.mark.parametrize("on_oom", [pytest.param("halve", marks=pytest.mark.core), "accumulate"])
 def test_two_processes_agree_on_a_size(on_oom, tmp_path):
     port = free_port()
     pair = [Child(process, rank, port, 150, tmp_path, on_oom=on_oom) for rank in range(2)]

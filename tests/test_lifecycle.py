@@ -51,7 +51,6 @@ def interrupted_at(number, call):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.core
 def test_ctrl_c_at_any_point():
     model = mlp(Adam(2**-8, use_ema=True), hidden=NOISY)
 

@@ -6,7 +6,7 @@ from models import NOISY, assert_close, assert_same_history, assert_same_model, 
 
 from keras_memguard import MemoryGuard, backends, safe_evaluate, safe_fit, safe_predict
 
-pytestmark = pytest.mark.only("tensorflow", "jax")
+pytestmark = [pytest.mark.only("tensorflow", "jax"), pytest.mark.slow]
 QUIET = {"shuffle": False, "verbose": 0}
 X, Y = table(1605)
 
