@@ -116,7 +116,7 @@ def all_weights():
 
 
 def added_by_steps(accumulate):
-    undo._STEP_SHARE = 0
+    undo._STEP_SHARE, undo._RUN_SHARE = 0, 1e-9  # One snapshot, before the count starts.
     model, x, marks = all_weights(), np.ones((32, 1024), "float32"), []
     start = at_epoch(1, lambda: marks.append(children.reset_high_water()))
     with faults.above(8):
