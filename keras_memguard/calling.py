@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -10,7 +10,7 @@ import keras
 from keras_memguard import backends, diagnosis, release
 from keras_memguard.backends import anatomy, feed
 from keras_memguard.backends.engine import Mode
-from keras_memguard.backends.hooks import patched
+from keras_memguard.backends.hooks import Hook, patched
 from keras_memguard.errors import classify, is_lost_peer
 from keras_memguard.guard import MemoryGuard
 from keras_memguard.job import Job
@@ -66,10 +66,11 @@ class Call:
     def data(self) -> tuple[Any, Any, Any]:
         return self.arguments.get("x"), self.arguments.get("y"), self.arguments.get("sample_weight")
 
-    def run(self) -> Any:
+    def run(self, **methods: Callable[..., Any]) -> Any:
+        """`methods` stand in for the model's own meanwhile."""
         backend = backends.active()
         try:
-            with self._guarding(), self._arrays_on_host():
+            with self._guarding(methods), backend.keeping_scopes(), self._arrays_on_host():
                 if (done := self._try()) is None:
                     message = "The data could not be copied to the device whole, so it is kept on the host."
                     tell(self.job.report, Event("transfer", message, self.mode))
@@ -115,7 +116,7 @@ class Call:
             raise
 
     @contextlib.contextmanager
-    def _guarding(self) -> Iterator[None]:
+    def _guarding(self, methods: dict[str, Callable[..., Any]]) -> Iterator[None]:
         # Loggers go early, so that CSVLogger and TensorBoard see their keys.
         loggers = [callback for callback in self.callbacks if isinstance(callback, MemoryLogger)]
         ordered = [self._guard, *loggers, *(callback for callback in self.callbacks if callback not in loggers)]
@@ -124,7 +125,8 @@ class Call:
             parts: list[Any] = [*self.job.feeds.values(), *loggers, self._guard]
             for closing in parts:
                 stack.callback(closing.close)
-            for hook in backends.active().hooks_before(self.model):
+            hooks = [Hook(self.model, name, method) for name, method in methods.items()]
+            for hook in hooks + backends.active().hooks_before(self.model):
                 stack.callback(hook.remove)
             stack.enter_context(patched(self._guard, job=self.job))
             if isinstance(given, keras.callbacks.CallbackList):

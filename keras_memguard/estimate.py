@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_memguard import backends, release, tables
+from keras_memguard import backends, interrupts, release, tables
 from keras_memguard.backends import anatomy, feed
 from keras_memguard.backends.hooks import patched
 from keras_memguard.budget import Budget, budget
@@ -75,6 +75,7 @@ class Estimate:
         return tables.as_html(self._table())
 
 
+@interrupts.held()
 def estimate_memory(
     model: keras.Model,
     x: Any = None,
@@ -114,7 +115,7 @@ def estimate_memory(
     release.collect()
     unbuilt = anatomy.Unbuilt(anatomy.optimizers(model))
     try:
-        with patched(model, train_function=None):
+        with patched(model, train_function=None), backends.active().keeping_scopes():
             return _measure(model, samples, size, limit)
     except Exception as error:
         if not is_out_of_memory(error):

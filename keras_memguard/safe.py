@@ -1,6 +1,5 @@
 """`safe_fit`, `safe_evaluate` and `safe_predict`: stream the arrays, add the guard, call Keras."""
 
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -9,10 +8,9 @@ from typing import Any, TypeVar
 
 import keras
 
-from keras_memguard import streaming
+from keras_memguard import interrupts, streaming
 from keras_memguard.backends import anatomy
 from keras_memguard.backends.engine import Mode
-from keras_memguard.backends.hooks import Hook
 from keras_memguard.calling import Call
 from keras_memguard.collector import Collector, OutputRelay
 from keras_memguard.sequence import ArraySequence
@@ -75,6 +73,7 @@ def _stream_fit(call: Call) -> None:
 
 
 @_takes_arguments_of(keras.Model.fit)
+@interrupts.held()
 def safe_fit(
     model: keras.Model,
     *args: Any,
@@ -108,10 +107,10 @@ def safe_fit(
     call = Call(model, "train", args, kwargs, on_oom=on_oom, **options)
     if call.can_stream:
         _stream_fit(call)
-    with contextlib.ExitStack() as stack:
-        for name, safe in (("evaluate", safe_evaluate), ("predict", safe_predict)):
-            stack.callback(Hook(model, name, functools.partial(_from_callback, call, name, safe)).remove)
-        history = call.run()
+    history = call.run(
+        evaluate=functools.partial(_from_callback, call, "evaluate", safe_evaluate),
+        predict=functools.partial(_from_callback, call, "predict", safe_predict),
+    )
     if isinstance(history, keras.callbacks.History):
         history.memguard = call.job.report
     return history
@@ -126,6 +125,7 @@ def _from_callback(fit: Call, name: str, safe: Callable[..., Any], *args: Any, *
 
 
 @_takes_arguments_of(keras.Model.evaluate)
+@interrupts.held()
 def safe_evaluate(
     model: keras.Model,
     *args: Any,
@@ -154,6 +154,7 @@ def safe_evaluate(
 
 
 @_takes_arguments_of(keras.Model.predict)
+@interrupts.held()
 def safe_predict(
     model: keras.Model,
     *args: Any,

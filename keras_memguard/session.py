@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_memguard import backends
+from keras_memguard import backends, interrupts
 from keras_memguard.accumulation import check_accumulation
 from keras_memguard.backends import anatomy
 from keras_memguard.backends.engine import Mode
@@ -120,6 +120,7 @@ class Session:
             recovery = Recovery(engine, self.job, self._sizes[mode], self._narrators[mode])
             self._recoveries[mode] = recovery
         outputs, engine = recovery(*args), recovery.engine
+        interrupts.deliver()
         if mode != "predict":
             return engine.reply(outputs[-1])
         if self.job.collector:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from keras_memguard import backends
+from keras_memguard import backends, interrupts
 from keras_memguard.backends.engine import Batch, Engine
 from keras_memguard.budget import Budget, budget, peak_of
 from keras_memguard.errors import classify
@@ -69,6 +69,7 @@ class Meter:
         self._undo.roll_back()
         if failure:
             raise failure
+        interrupts.deliver()
         return need
 
     def line(self) -> tuple[float, float] | None:

@@ -1,6 +1,7 @@
 """Injected failures, to cover many situations quickly. The tests marked `capped` use real ones."""
 
 import contextlib
+import threading
 from unittest import mock
 
 import keras
@@ -57,3 +58,7 @@ def has_nothing_of_ours(model):
     attributes = [value for owner in filter(None, owners) for value in vars(owner).values()]
     attributes = [value for value in attributes if not isinstance(value, keras.callbacks.History)]
     return not any("keras_memguard" in str(getattr(value, "__module__", "")) for value in attributes)
+
+
+def our_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("keras_memguard")]

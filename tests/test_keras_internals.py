@@ -1,13 +1,14 @@
 """The undocumented parts of Keras that `backends/` leans on. A failure here names what a release has changed."""
 
 import inspect
+from pathlib import Path
 
 import keras
 import pytest
 from keras import layers, ops
 from models import BACKEND, NOISY, assert_close, mlp, table
 
-from keras_memguard.backends import anatomy, keras_call
+from keras_memguard.backends import anatomy, keras_call, scopes
 
 X, Y = table()
 
@@ -52,6 +53,11 @@ def test_fit_looks_up_its_step_function_each_time():
 @pytest.mark.only("jax")
 def test_64_bit_data_is_kept_whole_by_one_function():
     assert hasattr(keras.src.backend.jax.trainer, "_keep_64bit_dtypes") == hasattr(keras.config, "x64_mode")
+
+
+def test_the_names_of_a_threads_scopes():
+    source = "".join(path.read_text("utf-8") for path in Path(keras.src.__file__).parent.rglob("*.py"))
+    assert [name for name in scopes.NAMES if f'"{name}"' not in source] == []
 
 
 def test_validation_is_told_apart_by_its_argument():

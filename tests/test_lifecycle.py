@@ -3,84 +3,24 @@
 import contextlib
 import copy
 import gc
-import os
 import pickle
-import signal
 import sys
-import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import faults
 import keras
-import numpy as np
 import pytest
 from children import BACKEND, finish, fresh_python, in_child
-from keras.optimizers import SGD, Adam
-from models import NOISY, assert_close, assert_same_model, at_epoch, mlp, table, values, wide, wide_data
+from faults import our_threads
+from keras.optimizers import SGD
+from models import assert_close, assert_same_model, at_epoch, mlp, table, wide, wide_data
 
-from keras_memguard import MemoryGuard, MemoryLogger, monitor, safe_evaluate, safe_fit, safe_predict, undo
+from keras_memguard import MemoryGuard, MemoryLogger, monitor, safe_fit, safe_predict, undo
 
 X, Y = table()
 QUIET = {"shuffle": False, "verbose": 0}
-
-
-def our_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("keras_memguard")]
-
-
-def interrupted_at(number, call):
-    """Send SIGINT as the function call of that number starts. Returns the calls that were made."""
-    count = 0
-
-    def watch(frame, event, _):
-        nonlocal count
-        count += event == "call"
-        if count == number:
-            sys.setprofile(None)
-            signal.raise_signal(signal.SIGINT)
-
-    with contextlib.suppress(KeyboardInterrupt):
-        sys.setprofile(watch)
-        try:
-            call()
-        finally:
-            sys.setprofile(None)
-    return count
-
-
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_at_any_point():
-    model = mlp(Adam(2**-8, use_ema=True), hidden=NOISY)
-
-    def fit():
-        safe_fit(model, X[:32], Y[:32], 16, 2, 0, [MemoryLogger()], validation_data=(X[:16], Y[:16]))
-
-    fit()
-    for number in np.random.default_rng(0).integers(
-        1, interrupted_at(-1, fit), int(os.environ.get("N_POINTS", 30))
-    ):
-        interrupted_at(number, fit)
-        assert faults.has_nothing_of_ours(model), number
-        assert not our_threads(), number
-        assert float(model.optimizer.learning_rate) == 2**-8
-        everything = model.variables + model.optimizer.variables + model.metrics_variables
-        assert all(np.isfinite(value).all() for value in values(everything)), number
-    # After any finished fit with EMA, Keras on JAX shares each weight with its average, and cannot donate both.
-    model.set_weights(model.get_weights())
-    assert np.isfinite(model.fit(X, Y, 16, **QUIET).history["loss"][0])
-
-
-@pytest.mark.parametrize("safe", [safe_fit, safe_evaluate, safe_predict])
-def test_ctrl_c_within_a_step(safe):
-    model = mlp(Adam(use_ema=True))
-    x, y = table(2**17)  # More than one block, so that a thread is reading.
-    with faults.above(0, error=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
-        safe(model, *(x, y)[: 1 + (safe is not safe_predict)], verbose=0)
-    assert_same_model(model, mlp(), 0)
-    assert faults.has_nothing_of_ours(model)
-    assert not our_threads()
 
 
 def test_a_guard_is_inert_after_its_fit_has_raised():
@@ -97,6 +37,24 @@ def test_a_guard_is_inert_after_its_fit_has_raised():
     for thread in our_threads():
         thread.join(10)
     assert not our_threads()
+
+
+def test_a_guard_is_inert_after_a_fit_with_its_own_loop_has_raised():
+    def fit(model, guard):
+        guard.set_model(model)
+        guard.on_train_begin()
+        model.train_on_batch(X[:16], Y[:16])
+        raise ZeroDivisionError
+
+    model, expected = mlp(SGD(0.04)), mlp(SGD(0.01))
+    with faults.above(4), pytest.raises(ZeroDivisionError):
+        fit(model, MemoryGuard())
+    model.fit(X, Y, 16, **QUIET)
+    expected.fit(X[:16], Y[:16], 4, **QUIET)
+    expected.optimizer.learning_rate = 0.04
+    expected.fit(X, Y, 16, **QUIET)
+    assert_same_model(model, expected)
+    assert faults.has_nothing_of_ours(model)
 
 
 @pytest.mark.parametrize("method", ["fit", "evaluate", "predict"])

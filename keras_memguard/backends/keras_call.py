@@ -1,5 +1,6 @@
 """What a callback is not told about the `fit`, `evaluate` or `predict` that is calling it."""
 
+import inspect
 import sys
 from types import FrameType
 from typing import Any
@@ -9,15 +10,13 @@ import keras
 from keras_memguard.backends.feed import is_foreseeable
 
 _BATCH_HOOKS = [name for name in dir(keras.callbacks.Callback) if name.startswith("on_") and "batch" in name]
+_PAUSES = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def _calling_frame() -> FrameType | None:
-    """None if a custom loop drives the callbacks."""
+    """Keras's own, or an override's. Never a generator's, which `KerasCall` would close."""
     frame: FrameType | None = sys._getframe()
-    while frame and not (
-        frame.f_code.co_name in ("fit", "evaluate", "predict")
-        and frame.f_globals.get("__name__", "").startswith("keras.")
-    ):
+    while frame and (frame.f_code.co_name not in ("fit", "evaluate", "predict") or frame.f_code.co_flags & _PAUSES):
         frame = frame.f_back
     return frame
 
@@ -42,7 +41,7 @@ class KerasCall:
 def steps_ahead() -> range:
     """The steps of this pass, from the present one on, if nobody could tell that they ran before Keras asked."""
     frame = _calling_frame()
-    names = frame.f_locals if frame else {}
+    names = frame.f_locals if frame and frame.f_globals.get("__name__", "").startswith("keras.") else {}
     step, steps = names.get("begin_step", names.get("step")), names.get("epoch_iterator")
     if step is None or steps is None or any(map(watches_batches, names["callbacks"].callbacks)):
         return range(0)

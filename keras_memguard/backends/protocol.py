@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import keras
 
+from keras_memguard.backends import scopes
 from keras_memguard.backends.engine import COMPILED, Engine, Mode
 from keras_memguard.backends.hooks import Hook
 
@@ -89,6 +90,10 @@ class Backend(ABC):
     def hooks_before(self, model: Any) -> list[Hook]:
         """What the model needs before Keras first calls a callback."""
         return []
+
+    def keeping_scopes(self) -> AbstractContextManager[Any]:
+        """However this block ends, the thread is then in the scopes that it was in before."""
+        return scopes.restored()
 
     def settle(self, model: Any) -> None:
         """Leave the model usable after a call that has raised."""

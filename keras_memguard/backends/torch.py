@@ -1,8 +1,9 @@
 """torch as a whole: its devices and processes."""
 
+import contextlib
 import datetime
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -77,6 +78,11 @@ class Torch(Backend):
             build(data_batch=keras.tree.map_structure(lambda x: x if x is None else x[:2], data_batch))
 
         return [Hook(model, "_symbolic_build", build_on_less)]
+
+    @contextlib.contextmanager
+    def keeping_scopes(self) -> Iterator[None]:
+        with super().keeping_scopes(), torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
 
     def processes(self) -> tuple[int, int]:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
