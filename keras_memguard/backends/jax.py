@@ -28,6 +28,11 @@ class Jax(Backend):
     def engine(self, model: Any, mode: Mode, function: Any) -> Engine:
         return JaxEngine(model, mode, function)
 
+    def build(self, model: Any, data: Any) -> None:
+        super().build(model, data)
+        if hasattr(model, "_record_training_state_sharding_spec"):  # Older Keras's steps read this.
+            model._record_training_state_sharding_spec()
+
     def has_accelerator(self) -> bool:
         return jax.default_backend() != "cpu"
 
