@@ -1,6 +1,7 @@
 """Models and data for `speed.py`. The first contender of each is the one that the others are held against."""
 
 import functools
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,6 +19,14 @@ class Work(NamedTuple):
     model: Callable
     arguments: Callable
     contenders: tuple = ("plain", "safe")
+
+
+class Waiting(Batches):
+    """A loader that waits 5 ms for each batch, as for a disk or a server."""
+
+    def __getitem__(self, i):
+        time.sleep(0.005)
+        return super().__getitem__(i)
 
 
 def stack(shape, make, dtype=None):
@@ -91,6 +100,7 @@ def workloads(folder, wanted):
         "predict, MLP, batch unset": (mlp, lambda: {"x": data(70_001, 20)["x"]}),
         "fit, embedding table": (embedding, lambda: data(6400, 1) | {"x": rng.integers(100_000, size=(6400, 8))}),
         "fit, CNN": (cnn, lambda: data(8192, 32, 32, 3)),
+        "fit, CNN, slow PyDataset": (cnn, lambda: {"x": Waiting(*data(16_384, 32, 32, 3).values(), 64)}),
         "fit, LSTM": (lstm, lambda: data(4096, 24, 8)),
         "fit, float64 images": (light, lambda: images("array")),
         "fit, float64 memmap": (light, lambda: images("memmap")),

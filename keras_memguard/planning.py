@@ -54,6 +54,7 @@ class Planner:
         self._copies_failed_at = math.inf
         self._meter: Meter | None = None
         self.footprint = math.inf
+        self.has_room_to_load = False  # The next batch and a copy of this one, beside a step.
         sizes.doubt()
 
     def plan(self, batch: Batch) -> Plan:
@@ -132,7 +133,7 @@ class Planner:
         return self._obstacle
 
     def _foresee(self, batch: Batch, rows: int) -> int:
-        """The most of `rows` that a step can take. Also decides whether undo copies fit beside it."""
+        """The most of `rows` that a step can take. Also decides what else fits beside it."""
         engine, undo = self._engine, self._undo
         failed, self._must_measure = self._must_measure, False
         need: float = math.inf
@@ -156,6 +157,7 @@ class Planner:
             undo.refresh()
         copies = undo.state.large_bytes
         roomy = not limit or copies <= limit.free * 0.01 or need + copies <= limit.free * 0.8
+        self.has_room_to_load = not limit or need + copies + 16 * batch.elements <= limit.free * 0.8
         undo.copies_fit = roomy and fit < self._copies_failed_at
         return fit
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from keras_memguard import backends, diagnosis, release, splittable
 from keras_memguard.accumulation import Accumulating
 from keras_memguard.backends.engine import Batch, Engine
-from keras_memguard.backends.keras_call import steps_ahead
+from keras_memguard.backends.keras_call import asks_for_more, steps_ahead
 from keras_memguard.errors import classify
 from keras_memguard.halving import Halving
 from keras_memguard.job import Job
@@ -117,6 +117,8 @@ class Recovery:
         plan = None
         try:
             plan = self._planner.plan(batch)
+            if self.engine.is_starved and not plan.risky and self._planner.has_room_to_load and asks_for_more():
+                self.engine.load_beside(batch)
             self._undo.begin(plan.risky)
             if self._method.is_plain(plan.cuts, plan.ratio):
                 outputs = self.engine.run(batch)

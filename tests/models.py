@@ -6,10 +6,11 @@ import pytest
 from keras import layers, ops
 
 BACKEND = keras.backend.backend()
+OLD_KERAS = keras.__version__.startswith("3.10.")
 
 
 def unless_old_keras(reason, backends=(BACKEND,)):
-    return pytest.mark.skipif(keras.__version__.startswith("3.10.") and BACKEND in backends, reason=reason)
+    return pytest.mark.skipif(OLD_KERAS and BACKEND in backends, reason=reason)
 
 
 def table(rows=50, columns=4, seed=0):

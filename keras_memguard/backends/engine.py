@@ -71,6 +71,8 @@ class Engine(ABC):
     compiles_each_size = False
     # The steps in a run from which `run_many` earns back its compilation.
     many_pays_from: float = math.inf
+    # Whether the last batch was slow to come, and Python could load the next while a step runs.
+    is_starved = False
     # The replicas in this process.
     replicas = 1
 
@@ -83,6 +85,10 @@ class Engine(ABC):
     @abstractmethod
     def receive(self, args: tuple[Any, ...], count: int) -> list[Batch]:
         """Up to `count` batches from the arguments of Keras's function, or StopIteration."""
+
+    def load_beside(self, batch: Batch) -> None:
+        """Load the next batch while this one runs."""
+        raise NotImplementedError
 
     def is_stale(self, args: tuple[Any, ...]) -> bool:
         """Whether these arguments show that the model's variables have been regrouped."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -101,6 +102,30 @@ class Ticket:
         if not isinstance(key, Ticket):
             return None
         return [next(key.batches), *itertools.islice(key.batches, count - 1)]
+
+
+class Lookahead:
+    """Can take an iterator's next item early. Its error, if any, comes only when the item is asked for."""
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self.iterator = iterator
+        self.seconds = 0.0  # That the last item took.
+        self._next: list[Any] = []
+
+    def load(self) -> None:
+        if not self._next:
+            start = time.perf_counter()
+            try:
+                self._next.append(next(self.iterator))
+            except Exception as error:
+                self._next.append(error)
+            self.seconds = time.perf_counter() - start
+
+    def take(self) -> Any:
+        self.load()
+        if isinstance(self._next[0], Exception):
+            raise self._next.pop()
+        return self._next.pop()
 
 
 class Feed(DataAdapter):

@@ -17,7 +17,7 @@ from keras.src.trainers.data_adapters import data_adapter_utils
 
 from keras_memguard.backends import anatomy
 from keras_memguard.backends.engine import Batch, Body, Engine, Mode, State
-from keras_memguard.backends.feed import Ticket
+from keras_memguard.backends.feed import Lookahead, Ticket
 from keras_memguard.backends.hooks import patched
 
 GROUPS = {
@@ -26,9 +26,10 @@ GROUPS = {
     "predict": ("trainable_variables", "non_trainable_variables"),
 }
 _SCAN_PAYS_FROM = {"train": 2000, "test": 700, "predict": 700}  # Steps, as it has to be compiled.
+_SLOW_LOAD_SECONDS = 1e-3  # Several times what it costs to load beside a step.
 # JAX cuts NumPy's 64-bit arrays to 32 bits. Since Keras 3.16, the user can ask for them to stay whole.
 _whole = getattr(trainer, "_keep_64bit_dtypes", lambda data: data)
-_copy = jax.jit(lambda arrays: [array.copy() for array in arrays])
+_copy = jax.jit(lambda arrays: jax.tree.map(jax.numpy.copy, arrays))
 _add = jax.jit(lambda totals, values: jax.tree.map(operator.add, totals, values), donate_argnums=0)
 
 
@@ -91,6 +92,7 @@ class JaxEngine(Engine):
             self._by_variable.setdefault(id(self._variables[slot.group][slot.position]), []).append(slot)
         self._state: Any = None
         self._shown: Any = None  # The same, as Keras gets it back.
+        self._source, self._loads = Lookahead(iter(())), False
         self._mesh = self._replicated = None
         if distribution := keras.distribution.distribution():
             self._mesh = distribution.device_mesh.backend_mesh
@@ -116,7 +118,10 @@ class JaxEngine(Engine):
             self._shown = tuple(map(_untracked, self._state))
         # Keras keeps copies of the lists to write back, which would miss what happens before an error.
         vars(self.model)["_jax_state"] = dict(zip(GROUPS[self.mode], self._state, strict=True))
-        first = next(iterator)
+        if iterator is not self._source.iterator:
+            self._source = Lookahead(iterator)
+        first, self._loads = self._source.take(), False
+        self.is_starved = count == 1 and self._source.seconds > _SLOW_LOAD_SECONDS
         if items := Ticket.redeem(first, count):
             return list(map(self.batch, items))
         if self.model.steps_per_execution == 1 or not hasattr(data_adapter_utils, "PartialBatchList"):
@@ -128,6 +133,11 @@ class JaxEngine(Engine):
                 jax.tree.map(lambda x, i=i: _local(x)[i], first) for i in range(len(jax.tree.leaves(first)[0]))
             ]
         return [self.batch(jax.tree.map(_local, data) if self._mesh else data) for data in items]
+
+    def load_beside(self, batch: Batch) -> None:
+        # JAX reads the loader's array in place, and a loader may fill the same one again.
+        own = self.batch(jax.block_until_ready(_copy(_whole(batch.data))))
+        batch.data, batch.leaves, self._loads = own.data, own.leaves, True
 
     def reply(self, outputs: Any) -> Any:
         return outputs, self._shown
@@ -231,6 +241,8 @@ class JaxEngine(Engine):
         state = self._state
         for (group, position, _), value in zip(self._donated, donated, strict=True):
             state[group][position] = value
+        if self._loads:
+            self._source.load()
         # A failure is only reported to whoever waits, and all results of one program share its fate.
         if wait:
             outputs = jax.tree.leaves((result, donated, changed))

@@ -38,14 +38,30 @@ class KerasCall:
         return not self._ended
 
 
-def steps_ahead() -> range:
-    """The steps of this pass, from the present one on, if nobody could tell that they ran before Keras asked."""
+def _unwatched_pass() -> tuple[int, Any] | None:
+    """The present step and Keras's iterator, unless a callback could act between two steps."""
     frame = _calling_frame()
     names = frame.f_locals if frame and frame.f_globals.get("__name__", "").startswith("keras.") else {}
     step, steps = names.get("begin_step", names.get("step")), names.get("epoch_iterator")
     if step is None or steps is None or any(map(watches_batches, names["callbacks"].callbacks)):
-        return range(0)
-    return range(step, steps.num_batches or 0) if is_foreseeable(steps.data_adapter) else range(0)
+        return None
+    return step, steps
+
+
+def steps_ahead() -> range:
+    """The steps of this pass, from the present one on, if nobody could tell that they ran before Keras asked."""
+    step, steps = _unwatched_pass() or (0, None)
+    return (
+        range(step, steps.num_batches or 0)
+        if steps is not None and is_foreseeable(steps.data_adapter)
+        else range(0)
+    )
+
+
+def asks_for_more() -> bool:
+    """Whether Keras will ask for another batch before any callback acts."""
+    step, steps = _unwatched_pass() or (0, None)
+    return steps is not None and step + 1 != steps.num_batches
 
 
 def watches_batches(callback: Any) -> bool:
