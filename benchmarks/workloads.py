@@ -64,13 +64,16 @@ def workloads(folder, wanted):
         rows = data(32_000, 20, dtype="float64") | {"epochs": 2}
         return rows | {"x": pd.DataFrame(rows["x"])}
 
-    def dataset():
+    def dataset(rows, microseconds=0):
         import tensorflow as tf
+        from tensorflow.python.data.experimental.ops import testing
 
-        return {
-            "x": tf.data.Dataset.from_tensor_slices(tuple(data(32_000, 20).values())).batch(32),
-            "shuffle": False,
-        }
+        batches = tf.data.Dataset.from_tensor_slices(tuple(rows.values())).batch(32)
+        if microseconds:
+            batches = batches.apply(testing.sleep(microseconds)).prefetch(2)
+        options = tf.data.Options()
+        options.autotune.enabled = False  # It idles at the end of one epoch in four, whoever reads the data.
+        return {"x": batches.with_options(options), "shuffle": False}
 
     def after():
         return data(4096, 32, 32, 3) | {"epochs": 3, "batch_size": 64}
@@ -93,7 +96,7 @@ def workloads(folder, wanted):
         "fit, MLP, 4 x 32,000 rows": (mlp, lambda: data(32_000, 20) | {"epochs": 4}, everyone),
         "fit, MLP, progress bar and callbacks": (mlp, lambda: data(32_000, 20) | watched),
         "fit, MLP, DataFrame": (mlp, frame),
-        "fit, MLP, tf.data": (mlp, dataset),
+        "fit, MLP, tf.data": (mlp, lambda: dataset(data(32_000, 20))),
         "fit, MLP, PyDataset": (mlp, lambda: {"x": Batches(*data(64_000, 20).values(), 32)}),
         "evaluate, MLP": (mlp, lambda: data(48_000, 20)),
         "predict, MLP, batch 32": (mlp, lambda: {"x": data(50_000, 20)["x"], "batch_size": 32}),
@@ -101,6 +104,7 @@ def workloads(folder, wanted):
         "fit, embedding table": (embedding, lambda: data(6400, 1) | {"x": rng.integers(100_000, size=(6400, 8))}),
         "fit, CNN": (cnn, lambda: data(8192, 32, 32, 3)),
         "fit, CNN, slow PyDataset": (cnn, lambda: {"x": Waiting(*data(16_384, 32, 32, 3).values(), 64)}),
+        "fit, CNN, slow tf.data": (cnn, lambda: dataset(data(16_384, 32, 32, 3), 4000)),
         "fit, LSTM": (lstm, lambda: data(4096, 24, 8)),
         "fit, float64 images": (light, lambda: images("array")),
         "fit, float64 memmap": (light, lambda: images("memmap")),

@@ -1,12 +1,13 @@
 """The guarded step: take the batch, have an undo point, run; on failure undo, choose a size, run again."""
 
 import math
+import time
 from collections import deque
 from typing import Any, NoReturn
 
 from keras_memguard import backends, diagnosis, release, splittable
 from keras_memguard.accumulation import Accumulating
-from keras_memguard.backends.engine import Batch, Engine
+from keras_memguard.backends.engine import SLOW_LOAD_SECONDS, Batch, Engine
 from keras_memguard.backends.keras_call import asks_for_more, steps_ahead
 from keras_memguard.errors import classify
 from keras_memguard.halving import Halving
@@ -44,6 +45,7 @@ class Recovery:
         self._ahead: deque[Any] = deque()  # Results of steps that have run before Keras asked.
         self._group = 0  # The steps in a shared dispatch.
         self._steps_in_run = 0
+        self._came_slowly = False  # The batches of the last shared dispatch.
         self._may_share = engine.many_pays_from < math.inf
 
     def __call__(self, *args: Any) -> list[Any]:
@@ -51,14 +53,25 @@ class Recovery:
         if self._ahead:
             self._narrator.step += 1
             return [self._ahead.popleft()]
-        ahead = self._execution == 1 and self._may_share and self._group > 1 and self._group <= len(steps_ahead())
-        batches = self.engine.receive(args, self._group if ahead else self._execution)
-        outputs = self._run_together(batches) or list(map(self._run, batches))
-        if ahead:
-            self._ahead.extend(outputs[1:])
-            self._narrator.step -= len(self._ahead)
-            return outputs[:1]
-        return outputs
+        if self._execution == 1 and self._may_share and self._group > 1 and self._group <= len(steps_ahead()):
+            return self._run_ahead(args)
+        return self._run_all(self.engine.receive(args, self._execution))
+
+    def _run_ahead(self, args: tuple[Any, ...]) -> list[Any]:
+        start = time.perf_counter()
+        batches = self.engine.receive(args, self._group)
+        slow = time.perf_counter() - start > SLOW_LOAD_SECONDS * len(batches)
+        first, *others = self._run_all(batches)
+        # A pipeline's short buffer is soon full, and it then idles through the dispatch. Once may be its start-up.
+        if slow and self._came_slowly:
+            self._may_share = False
+        self._came_slowly = slow
+        self._ahead.extend(others)
+        self._narrator.step -= len(others)
+        return [first]
+
+    def _run_all(self, batches: list[Batch]) -> list[Any]:
+        return self._run_together(batches) or list(map(self._run, batches))
 
     def _run_together(self, batches: list[Batch]) -> list[Any] | None:
         """Run steps in one dispatch. If that fails in any way, they are undone, to be run one by one."""

@@ -96,6 +96,16 @@ def test_what_could_depend_on_a_step_gets_one_at_a_time(arguments, shared):
     assert (shared, int(model.optimizer.iterations)) == ([], 400)
 
 
+def test_a_slow_pipeline_is_soon_left_to_work_beside_single_steps(shared):
+    from tensorflow.python.data.experimental.ops import testing
+
+    plain, model = mlp("adam", hidden=NOISY), mlp("adam", hidden=NOISY)
+    slow = dataset().apply(testing.sleep(2000)).prefetch(2)
+    assert_same_history(safe_fit(model, slow, **QUIET), plain.fit(dataset(), **QUIET), 1e-4)
+    assert_same_model(model, plain, 1e-4)
+    assert shared == ["train"] * 2
+
+
 def test_steps_that_fail_in_a_shared_dispatch_are_undone(engine, monkeypatch):
     plain, model, failed = mlp("adam", hidden=NOISY), mlp("adam", hidden=NOISY), []
 

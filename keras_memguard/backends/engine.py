@@ -21,6 +21,8 @@ Mode = Literal["train", "test", "predict"]
 # It returns what the model's step returned, and a list of values that stay with their replica.
 Body = Callable[[Any, Any], tuple[Any, list[Any]]]
 
+# Where a batch takes longer, it gains more to load during a step than to share a dispatch.
+SLOW_LOAD_SECONDS = 1e-3
 # Variables up to this size in all have an undo point at every step, whatever the step takes.
 _ALWAYS_HELD = MIB
 # Compiled steps outlive a call, as Keras's do. They go when the function that Keras made goes.

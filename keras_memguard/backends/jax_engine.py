@@ -16,7 +16,7 @@ from keras.src.backend.jax import trainer
 from keras.src.trainers.data_adapters import data_adapter_utils
 
 from keras_memguard.backends import anatomy
-from keras_memguard.backends.engine import Batch, Body, Engine, Mode, State
+from keras_memguard.backends.engine import SLOW_LOAD_SECONDS, Batch, Body, Engine, Mode, State
 from keras_memguard.backends.feed import Lookahead, Ticket
 from keras_memguard.backends.hooks import patched
 
@@ -26,7 +26,6 @@ GROUPS = {
     "predict": ("trainable_variables", "non_trainable_variables"),
 }
 _SCAN_PAYS_FROM = {"train": 2000, "test": 700, "predict": 700}  # Steps, as it has to be compiled.
-_SLOW_LOAD_SECONDS = 1e-3  # Several times what it costs to load beside a step.
 # JAX cuts NumPy's 64-bit arrays to 32 bits. Since Keras 3.16, the user can ask for them to stay whole.
 _whole = getattr(trainer, "_keep_64bit_dtypes", lambda data: data)
 _copy = jax.jit(lambda arrays: jax.tree.map(jax.numpy.copy, arrays))
@@ -121,7 +120,7 @@ class JaxEngine(Engine):
         if iterator is not self._source.iterator:
             self._source = Lookahead(iterator)
         first, self._loads = self._source.take(), False
-        self.is_starved = count == 1 and self._source.seconds > _SLOW_LOAD_SECONDS
+        self.is_starved = count == 1 and self._source.seconds > SLOW_LOAD_SECONDS
         if items := Ticket.redeem(first, count):
             return list(map(self.batch, items))
         if self.model.steps_per_execution == 1 or not hasattr(data_adapter_utils, "PartialBatchList"):
