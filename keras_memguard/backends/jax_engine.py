@@ -120,9 +120,9 @@ class JaxEngine(Engine):
         if iterator is not self._source.iterator:
             self._source = Lookahead(iterator)
         first, self._loads = self._source.take(), False
-        self.is_starved = count == 1 and self._source.seconds > SLOW_LOAD_SECONDS
         if items := Ticket.redeem(first, count):
             return list(map(self.batch, items))
+        self.is_starved = count == 1 and self._source.seconds > SLOW_LOAD_SECONDS
         if self.model.steps_per_execution == 1 or not hasattr(data_adapter_utils, "PartialBatchList"):
             items = [first, *itertools.islice(iterator, count - 1)]
         elif isinstance(first, data_adapter_utils.PartialBatchList):

@@ -51,11 +51,9 @@ def _unwatched_pass() -> tuple[int, Any] | None:
 def steps_ahead() -> range:
     """The steps of this pass, from the present one on, if nobody could tell that they ran before Keras asked."""
     step, steps = _unwatched_pass() or (0, None)
-    return (
-        range(step, steps.num_batches or 0)
-        if steps is not None and is_foreseeable(steps.data_adapter)
-        else range(0)
-    )
+    if steps is None or not is_foreseeable(steps.data_adapter):
+        return range(0)
+    return range(step, steps.num_batches or 0)
 
 
 def asks_for_more() -> bool:
