@@ -67,7 +67,12 @@ class Session:
 
     def watch(self) -> None:
         """For a session that nobody will close if its call raises: let go of that call's data soon after."""
-        self._watching.enter_context(repeating(self.call.is_running, _WATCH_SECONDS))
+        self._watching.enter_context(repeating(self._let_go_once_ended, _WATCH_SECONDS))
+
+    def _let_go_once_ended(self) -> bool:
+        if not (running := self.call.is_running()):
+            self._recoveries = {}
+        return running
 
     def close(self) -> None:
         self._watching.close()
