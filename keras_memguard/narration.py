@@ -70,7 +70,7 @@ class Narrator:
         what = {
             None: f"Not enough {place} memory",
             "size_limit": "A tensor is too large to index",
-            "maybe": "A GPU library failed, perhaps for want of memory,",
+            "maybe": "A compute library failed, perhaps for want of memory,",
         }.get(failure, f"Out of {place} memory")
         return f"{what} at {'' if self.epoch is None else f'epoch {self.epoch + 1}, '}step {self.step + 1}"
 

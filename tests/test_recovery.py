@@ -238,10 +238,15 @@ def heavy_state(options):
 def test_a_snapshot_restores_what_was_too_dear_to_hold(options):
     weights, report = in_child(heavy_state, options)
     requested = report.requested_batch_size
-    assert report.batch_size < requested
     assert not any(event.lost for event in report.events)
-    model = wide(keras.optimizers.Adam(RATE * report.learning_rate_scale), False, 2**15, **options)
-    model.fit(*wide_data(requested * 2), report.batch_size, **QUIET)
+    # A size that only just fitted the first batch may fail on the second.
+    sizes = {event.step: event.new_batch_size for event in report.events if event.kind == "halve"}
+    assert sizes[0] < requested
+    model, (x, y) = wide(None, False, 2**15, **options), wide_data(requested * 2)
+    for step, rows in enumerate(np.split(np.arange(len(x)), 2)):
+        size = sizes.get(step, sizes[0])
+        model.optimizer.learning_rate = RATE * (size / requested) ** 0.5
+        model.fit(x[rows], y[rows], size, **QUIET)
     assert_close(weights, model.get_weights())
 
 
