@@ -112,11 +112,12 @@ def use_small_device(library, megabytes):
     load_library.load_pluggable_device_library(library)
 
 
-def blind():
-    """Hide the limit from the guard, so that it has to meet it by failing."""
+def blind(until=()):
+    """Hide the limit from the guard, so that it has to meet it by failing; or only `until` a list has an item."""
     from keras_memguard import planning
 
-    planning.budget = lambda memory_limit: None
+    budget = planning.budget
+    planning.budget = lambda memory_limit: budget(memory_limit) if until else None
 
 
 def count_failures():

@@ -226,11 +226,15 @@ def test_validation_evaluation_and_prediction_split_and_training_does_not():
 
 def heavy_state(options):
     """3.4 MiB of weights and Adam's slots, with no undo point of their own."""
-    children.cap(100 if BACKEND == "tensorflow" else 200)
-    children.blind()
+    cap, size = {"tensorflow": (100, 512), "jax": (320, 1024), "torch": (200, 512)}[BACKEND]
+    children.cap(cap)
+    failures = children.count_failures()
+    # XLA aborts at a size whose own buffer fits and whose libraries' do not, so JAX must not feel its way down.
+    children.blind(until=failures if BACKEND == "jax" else ())
     undo._STEP_SHARE = 0
-    model, size = wide(None, False, 2**15, **options), 512
+    model = wide(None, False, 2**15, **options)
     history = safe_fit(model, *wide_data(size * 2), size, **QUIET)
+    assert failures
     return model.get_weights(), history.memguard
 
 
