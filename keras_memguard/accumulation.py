@@ -42,8 +42,7 @@ class Accumulating(Summing):
         self._batch_norms = anatomy.batch_norms(self.engine.model)
         totals: list[Any] = []
         for piece, args in self.pieces(batch, cuts):
-            logs, gradients = self.engine.run(piece, self._body, args)
-            totals = self.engine.add(totals, gradients)
+            logs, totals = self.engine.add_gradients(piece, self._body, args, totals)
         if totals:
             self.engine.run(None, self._apply, totals)
         return logs

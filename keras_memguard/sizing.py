@@ -120,7 +120,7 @@ class Room:
 
     def for_piece(self) -> float:
         left = self.for_step() - self.reserved
-        # A piece hands over all its gradients at once, where the measured step may use each as it comes.
+        # A piece may hold all its gradients at once, where the measured step used each as it came.
         return left if left >= self.totals else -math.inf
 
     def _reread(self) -> None:

@@ -129,9 +129,9 @@ def added_by_steps(accumulate):
 
 @pytest.mark.slow
 def test_it_takes_one_extra_copy_of_the_gradients():
-    """A compiled plain step may not hold the whole of its own copy, as it updates one layer after another."""
+    """A TensorFlow piece holds all its gradients, where a plain step there updates one layer after another."""
     plain, accumulated = (in_child(added_by_steps, accumulate) for accumulate in (False, True))
-    assert accumulated < max(plain, 64) + 64 * 1.4
+    assert accumulated < (plain if BACKEND == "jax" else max(plain, 64)) + 64 * 1.4
 
 
 def without_room_for_both_copies(rows):

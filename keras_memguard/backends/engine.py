@@ -163,13 +163,14 @@ class Engine(ABC):
         """Run the model's step on batches of one shape, with no wait between them."""
         raise NotImplementedError
 
-    def add(self, totals: list[Any], values: list[Any]) -> list[Any]:
-        """Add a body's results to those so far, if any. Both lists are used up, to free them early."""
+    def add_gradients(self, batch: Batch, body: Body, args: Any, totals: list[Any]) -> tuple[Any, list[Any]]:
+        """`run` a body that keeps gradients, and add them to the totals so far, if any, which are used up."""
+        logs, values = self.run(batch, body, args)
         sums = []
         while values:
             value, total = values.pop(), totals.pop() if totals else None
             sums.append(value if total is None else self.plus(total, value))
-        return sums[::-1]
+        return logs, sums[::-1]
 
     def plus(self, total: Any, value: Any) -> Any:
         return total + value

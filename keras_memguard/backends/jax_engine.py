@@ -190,27 +190,34 @@ class JaxEngine(Engine):
         self._update(0, weights)
         self._update(2, slots)
 
-    def _pure(self, body: Body | None, donated: list[Any], kept: list[Any], data: Any, args: Any) -> Any:
-        """Returns the body's result, all the donated values, and those of the kept that it has changed."""
+    def _pure(
+        self, body: Body | None, donated: list[Any], kept: list[Any], data: Any, args: Any, totals: Any = None
+    ) -> Any:
+        """Returns all the donated values, the body's result, and those of the kept that it has changed.
+
+        JAX gives donated memory to the first output of its shape. In another order, all of it would be copied.
+        """
         variables = [self._variables[slot.group][slot.position] for slot in self._donated + self._kept]
         with keras.StatelessScope(list(zip(variables, donated + kept, strict=True))) as scope:
             before = list(map(scope.get_current_value, variables))
             result = body(data, args) if body else self.step(data)
+        if totals:
+            result = result[0], _add(totals, result[1])
         after, count = list(map(scope.get_current_value, variables)), len(donated)
-        return result, after[:count], {i: x for i, x in enumerate(after[count:]) if x is not before[count + i]}
+        return after[:count], result, {i: x for i, x in enumerate(after[count:]) if x is not before[count + i]}
 
-    def _scan(self, donated: list[Any], kept: list[Any], stacked: Any, args: Any) -> Any:
+    def _scan(self, donated: list[Any], kept: list[Any], stacked: Any, *_: Any) -> Any:
         written: list[int] = []
 
         def step(carry: Any, data: Any) -> Any:
-            result, new, changed = self._pure(None, carry[0], carry[1], data, None)
+            new, result, changed = self._pure(None, carry[0], carry[1], data, None)
             written[:] = changed
             return (new, [changed.get(i, value) for i, value in enumerate(carry[1])]), result
 
         (donated, kept), results = jax.lax.scan(step, (donated, kept), stacked)
-        return results, donated, {i: kept[i] for i in written}
+        return donated, results, {i: kept[i] for i in written}
 
-    def _program(self, body: Body | None, data: Any, args: Any, many: bool = False) -> Program:
+    def _program(self, body: Body | None, data: Any, args: Any, totals: Any = None, many: bool = False) -> Program:
         function = functools.partial(self._scan) if many else functools.partial(self._pure, body)
         if not self._jit:
             return Program(function)
@@ -218,8 +225,8 @@ class JaxEngine(Engine):
         sharded = self._mesh and [x.is_fully_replicated for x in jax.tree.leaves(data)][:1] == [False]
         key = (body, many, bool(sharded), _signature((data, args)))
         if key not in programs:
-            jitted = jax.jit(function, donate_argnums=0, out_shardings=self._replicated)
-            programs[key] = _compile(jitted, self._get(self._donated), self._get(self._kept), data, args)
+            jitted = jax.jit(function, donate_argnums=(0, 4), out_shardings=self._replicated)
+            programs[key] = _compile(jitted, self._get(self._donated), self._get(self._kept), data, args, totals)
         return programs[key]
 
     def _get(self, slots: list[Slot]) -> list[Any]:
@@ -229,14 +236,14 @@ class JaxEngine(Engine):
     def prepare(self, batch: Batch) -> None:
         self._program(None, self._placed(batch), None)
 
-    def run(self, batch: Batch | None, body: Body | None = None, args: Any = None) -> Any:
+    def run(self, batch: Batch | None, body: Body | None = None, args: Any = None, totals: Any = None) -> Any:
         data = batch and self._placed(batch)
-        return self._execute(self._program(body, data, args), data, args)
+        return self._execute(self._program(body, data, args, totals), data, args, totals)
 
-    def _execute(self, program: Program, data: Any, args: Any, wait: bool = True) -> Any:
+    def _execute(self, program: Program, data: Any, args: Any, totals: Any = None, wait: bool = True) -> Any:
         if not self._jit:
             data = jax.tree.map(jax.numpy.asarray, data)
-        result, donated, changed = program.run(self._get(self._donated), self._get(self._kept), data, args)
+        donated, result, changed = program.run(self._get(self._donated), self._get(self._kept), data, args, totals)
         state = self._state
         for (group, position, _), value in zip(self._donated, donated, strict=True):
             state[group][position] = value
@@ -263,11 +270,13 @@ class JaxEngine(Engine):
             self._execute(self._program(None, stacked, None, many=True), stacked, None), len(batches)
         )
 
-    def add(self, totals: list[Any], values: list[Any]) -> list[Any]:
-        sums = _add(totals, values) if totals else values[:]
-        values.clear()
-        # The values are freed only once they are added, and the next piece would make its own before that.
-        return jax.block_until_ready(sums) if self._layout.large else sums
+    def add_gradients(self, batch: Batch, body: Body, args: Any, totals: list[Any]) -> tuple[Any, list[Any]]:
+        # In the piece's own program. Gradients that left it would be freed late, beside the next piece's.
+        return self.run(batch, body, args, totals or self._zeros(self._state[0]))
+
+    @functools.cached_property
+    def _zeros(self) -> Any:
+        return jax.jit(lambda weights: jax.tree.map(jax.numpy.zeros_like, weights), out_shardings=self._replicated)
 
     def forward(self, batch: Batch) -> tuple[Any, bool]:
         x = keras.utils.pack_x_y_sample_weight(keras.utils.unpack_x_y_sample_weight(batch.data)[0])
