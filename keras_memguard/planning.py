@@ -137,7 +137,7 @@ class Planner:
         engine, undo = self._engine, self._undo
         failed, self._must_measure = self._must_measure, False
         need: float = math.inf
-        before = host.private()
+        before = host.private() - engine.state().large_bytes  # Tracing may make variables, too.
         if not failed:
             piece = engine.cut(batch, 0, rows)
             engine.prepare(piece)
@@ -162,7 +162,7 @@ class Planner:
         return fit
 
     def _measure(self, batch: Batch, rows: int, limit: Budget, before: int) -> tuple[int, float]:
-        """The size and what it needs. The process held `before` bytes when the step had not been traced."""
+        """The size and what it needs. Its variables aside, the process held `before` bytes until it traced."""
         engine, undo = self._engine, self._undo
         undo.drop()
         undo.copies_fit = False
