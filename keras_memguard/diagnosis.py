@@ -1,5 +1,6 @@
 """When nothing helps: the numbers, and the advice that applies to them."""
 
+import contextlib
 import gc
 import math
 from collections.abc import Iterator
@@ -116,7 +117,9 @@ class Sizes:
 def _advice(
     model: Any, sizes: Sizes, limit: Budget | None, smallest: bool = False, accumulating: bool = False
 ) -> list[str]:
-    found = [*_about_weights(model, sizes), *_about_others(model)]
+    found = list(_about_weights(model, sizes))
+    with contextlib.suppress(MemoryError):  # Listing every object takes memory, and must not hide the error.
+        found.extend(_about_others(model))
     if accumulating and sizes.gradients:
         saving = f'`on_oom="halve"` would save about {format_bytes(sizes.gradients)}'
         found.append((sizes.gradients, f"Accumulating keeps a second copy of the gradients; {saving}."))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from unittest import mock
 
 import children
 import faults
@@ -50,6 +51,14 @@ def test_a_layer_too_large_for_its_optimizer_state():
     assert "Adam keeps two copies of every weight as optimizer state" in note
     assert "The largest layer is 'huge'" in note and "after a Flatten" in note
     assert "One sample is too large" not in note
+
+
+@pytest.mark.once
+def test_a_diagnosis_that_finds_no_memory_for_itself_keeps_the_error():
+    with faults.above(0), mock.patch("keras_memguard.diagnosis.gc", **{"get_objects.side_effect": MemoryError}):
+        with pytest.raises(RuntimeError, match="OOM when allocating") as caught:
+            safe_fit(mlp(), *table(), **QUIET)
+        assert "Even a batch of 1 does not fit" in caught.value.__notes__[-1]
 
 
 def shared_card(library):
