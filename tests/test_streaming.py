@@ -149,7 +149,7 @@ def test_an_array_sequence_replaces_from_tensor_slices(small_device):
 
 def predict_much(predict, folder=None):
     """Each batch fits; 150 MiB of outputs, and their joined copy, do not."""
-    children.cap(64 if children.BACKEND == "tensorflow" else 220)
+    children.cap(64 if children.BACKEND == "tensorflow" else 260)  # JAX may start up to 50 MiB of threads.
     model = zoo.compiled(lambda: keras.Sequential([keras.Input((4,)), layers.Dense(2**13)]), "sgd", "mse")
     x = table(4800)[0]
     expected = model.predict(x[::97], verbose=0)
