@@ -7,14 +7,13 @@ KERAS_BACKEND=torch python benchmarks/choices.py
 """
 
 import logging
-from unittest import mock
 
 import keras
 import numpy as np
+from contenders import only_fitting
 from sklearn import datasets, preprocessing
 
 from keras_memguard import safe_fit
-from keras_memguard.planning import Planner
 
 REQUESTED, FITS, EPOCHS = 128, 16, 6
 DATA = {
@@ -32,13 +31,12 @@ def curve(x, y, optimizer, seed, choice=None):
     last = keras.layers.Dense(int(y.max()) + 1, "softmax") if classes else keras.layers.Dense(1)
     model = keras.Sequential([keras.Input(x.shape[1:]), keras.layers.Dense(64, "relu"), last])
     model.compile(optimizer(), "sparse_categorical_crossentropy" if classes else "mse")
-    losses, foresee, most = [], Planner._foresee, FITS if choice else REQUESTED
+    losses, most = [], FITS if choice else REQUESTED
 
     def note(epoch, logs):
         losses.append(float(keras.ops.convert_to_numpy(model.compute_loss(x, y, model(x)))))
 
-    # The guard is told what fits, so that every run splits alike.
-    with mock.patch.object(Planner, "_foresee", lambda self, batch, rows: foresee(self, batch, min(rows, most))):
+    with only_fitting(most):
         safe_fit(
             model, x, y, REQUESTED, EPOCHS, 0, [keras.callbacks.LambdaCallback(on_epoch_end=note)], **choice or {}
         )

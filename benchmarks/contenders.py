@@ -2,11 +2,13 @@
 
 import math
 import time
+from unittest import mock
 
 import keras
 import numpy as np
 
 from keras_memguard import MemoryGuard, MemoryLogger, is_out_of_memory, safe_evaluate, safe_fit, safe_predict
+from keras_memguard.planning.foresight import Foresight
 
 SAFE = {"fit": safe_fit, "evaluate": safe_evaluate, "predict": safe_predict}
 
@@ -70,22 +72,26 @@ def later_epochs(fit, model, arguments):
     return OwnTime(marks[-1] - marks[0])
 
 
+def only_fitting(most):
+    """Tell the guard what fits, so that every run splits alike."""
+    foresee = Foresight.foresee
+
+    def told(self, batch, sizes, *args):
+        return foresee(self, batch, [min(sizes[0], most)], *args)
+
+    return mock.patch.object(Foresight, "foresee", told)
+
+
 def in_quarters(on_oom):
-    """As after a recovery: the guard is told that only a quarter of the batch fits."""
+    """As after a recovery, with only a quarter of the batch fitting."""
 
     def contender(work, model):
-        from unittest import mock
-
-        from keras_memguard.planning import Planner
-
         arguments = work.arguments() | {"on_oom": on_oom}
-        size, foresee = arguments["batch_size"], Planner._foresee
+        size = arguments["batch_size"]
         arguments["batch_size"] *= 4
 
         def call():
-            with mock.patch.object(
-                Planner, "_foresee", lambda self, batch, rows: foresee(self, batch, min(rows, size))
-            ):
+            with only_fitting(size):
                 return later_epochs(safe_fit, model, arguments)
 
         return call

@@ -12,7 +12,7 @@ import numpy as np
 from workloads import mlp
 
 from keras_memguard import MemoryLogger
-from keras_memguard.monitor import Monitor
+from keras_memguard.monitoring.monitor import Monitor
 
 spent = []
 

@@ -20,7 +20,7 @@ def run_here(only, repeats):
     from contenders import CONTENDERS, OwnTime
     from workloads import workloads
 
-    from keras_memguard.budget import peak_of
+    from keras_memguard.planning.budget import peak_of
 
     logging.getLogger("keras_memguard").setLevel(logging.ERROR)
 
@@ -52,7 +52,7 @@ def run_here(only, repeats):
             print(f"| {keras.backend.backend()} | {work.name} | {plain} | {cells} |", file=out, flush=True)
 
 
-IMPORT = "import keras, time; t = time.perf_counter(); import keras_memguard; print(time.perf_counter() - t)"
+IMPORT = "import keras, time; t = time.perf_counter(); import keras_memguard.api; print(time.perf_counter() - t)"
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()

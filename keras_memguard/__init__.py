@@ -1,13 +1,7 @@
 """A drop-in for Keras's `model.fit` that survives running out of memory."""
 
-from keras_memguard.errors import is_out_of_memory
-from keras_memguard.estimate import Estimate, estimate_memory
-from keras_memguard.guard import MemoryGuard
-from keras_memguard.logger import MemoryLogger
-from keras_memguard.release import release_memory
-from keras_memguard.report import Report
-from keras_memguard.safe import safe_evaluate, safe_fit, safe_predict
-from keras_memguard.sequence import ArraySequence
+import importlib
+from typing import TYPE_CHECKING
 
 __all__ = [
     "ArraySequence",
@@ -22,3 +16,15 @@ __all__ = [
     "safe_fit",
     "safe_predict",
 ]
+
+if TYPE_CHECKING:
+    from keras_memguard.api import *
+else:
+    # Keras does not import without its back end, and the commands have to start even then.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.api"), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__all__]

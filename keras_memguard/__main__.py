@@ -4,9 +4,10 @@ import argparse
 import sys
 from pathlib import Path
 
-from keras_memguard import demo, logfile
-from keras_memguard.plot import plot_memory
-from keras_memguard.postmortem import describe
+from keras_memguard.cli.launcher import launch_demo
+from keras_memguard.cli.postmortem import describe
+from keras_memguard.monitoring import logfile
+from keras_memguard.reporting.plot import plot_memory
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -17,9 +18,9 @@ def main(argv: list[str] | None = None) -> int:
     show.add_argument("log", type=Path)
     show.add_argument("--plot", type=Path, metavar="FILE", help="also draw the last run, as PNG, SVG or PDF")
     arguments = parser.parse_args(argv)
-    if arguments.command == "demo":
-        return demo.launch()
     try:
+        if arguments.command == "demo":
+            return launch_demo()
         log = logfile.read(arguments.log)
         print(describe(log))
         if arguments.plot:

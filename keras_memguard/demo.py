@@ -1,7 +1,6 @@
 """The same model and batch size under a real memory cap: `model.fit` dies, `safe_fit` trains."""
 
 import os
-import subprocess
 import sys
 from typing import Any
 
@@ -9,30 +8,12 @@ import keras
 import numpy as np
 import psutil
 
-from keras_memguard.errors import is_out_of_memory
-from keras_memguard.safe import safe_evaluate, safe_fit
-from keras_memguard.units import MIB
+from keras_memguard import is_out_of_memory, safe_evaluate, safe_fit
+from keras_memguard.core import MIB
 
-_CAP_MB = {"tensorflow": 200}  # Of the allocator alone. The other back ends' cap is on the whole process.
-_PROCESS_CAP_MB = 400
+_PROCESS_CAP_MB = 400  # For JAX and torch. The launcher caps TensorFlow's allocator alone.
 _SIDE = 48
 _BATCH_SIZE = 1024
-
-
-def launch() -> int:
-    """Run the demo in a process of its own, as the cap has to be there when the framework loads."""
-    settings = {
-        "CUDA_VISIBLE_DEVICES": "-1",
-        "JAX_PLATFORMS": "cpu",
-        "KERAS_TORCH_DEVICE": "cpu",
-        "TF_CPP_MIN_LOG_LEVEL": "3",
-        "TF_ENABLE_ONEDNN_OPTS": "0",
-        # The allocator that TensorFlow uses on a GPU.
-        "TF_CPU_ALLOCATOR_USE_BFC": "true",
-        "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(_CAP_MB["tensorflow"]),
-    }
-    command = [sys.executable, "-u", "-c", f"import sys, {__name__} as demo; sys.exit(demo.run())"]
-    return subprocess.run(command, env=os.environ | settings).returncode
 
 
 def shapes(count: int, seed: int) -> tuple[Any, Any]:
@@ -67,8 +48,9 @@ def classifier() -> Any:
 
 def run() -> int:
     (x, y), test = shapes(2048, seed=0), shapes(512, seed=1)
-    cap = _CAP_MB.get(keras.backend.backend())
-    if cap is None:
+    if keras.backend.backend() == "tensorflow":
+        cap = int(os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"])
+    else:
         if not hasattr(psutil, "RLIMIT_DATA"):
             print("On this system the demo can only cap TensorFlow's memory. Set KERAS_BACKEND=tensorflow.")
             return 1
@@ -95,3 +77,7 @@ def run() -> int:
     print(f"\n>>> print(history.memguard)\n{history.memguard}")
     print(f"\nAccuracy on new pictures: {safe_evaluate(model, *test, verbose=0)[1]:.1%}")
     return 0
+
+
+if __name__ == "__main__":
+    sys.exit(run())

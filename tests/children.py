@@ -19,7 +19,7 @@ TIMEOUT = int(os.environ.get("CHILD_TIMEOUT", 300))  # Seconds.
 
 # Children are forked from a process that has imported the frameworks and has not yet used them.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["keras_memguard", "tensorflow", "pandas", "pytest", "models", "children"])
+_CONTEXT.set_forkserver_preload(["keras_memguard.api", "tensorflow", "pandas", "pytest", "models", "children"])
 
 
 def _main(pipe, function, args, kwargs):
@@ -114,24 +114,24 @@ def use_small_device(library, megabytes):
 
 def blind(until=()):
     """Hide the limit from the guard, so that it has to meet it by failing; or only `until` a list has an item."""
-    from keras_memguard import planning
+    from keras_memguard.planning import foresight
 
-    budget = planning.budget
-    planning.budget = lambda memory_limit: budget(memory_limit) if until else None
+    budget = foresight.budget
+    foresight.budget = lambda memory_limit: budget(memory_limit) if until else None
 
 
 def count_failures():
     """A list that gains each failed allocation that the guard meets, in a step or in a trial."""
-    from keras_memguard import recovery, sizing
+    from keras_memguard.planning import meters
+    from keras_memguard.step import loop
 
     seen = []
 
-    def note(error, let_go=recovery.let_go):
-        if not any(error is other for other in seen):
-            seen.append(error)
-        let_go(error)
+    def note(error, shortage_from=loop.shortage_from):
+        seen.append(shortage_from(error))
+        return error
 
-    recovery.let_go = sizing.let_go = note
+    loop.shortage_from = meters.shortage_from = note
     return seen
 
 

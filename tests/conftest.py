@@ -1,6 +1,8 @@
+import gc
 import importlib.util
 import os
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -8,23 +10,42 @@ import pytest
 # The capped CPU allocator needs this before TensorFlow loads. Tests of the defaults start afresh.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Compiling is most of these tests' time.
 os.environ.setdefault("MPLBACKEND", "agg")
-# The caps are on the CPU. `test_gpu.py` shows the cards again.
-HIDDEN_CARDS = {"CUDA_VISIBLE_DEVICES": "-1", "JAX_PLATFORMS": "cpu"}
-os.environ.update(HIDDEN_CARDS)
+# The caps are on the CPU. `backends/test_gpu.py` shows the cards again.
+os.environ.update(CUDA_VISIBLE_DEVICES="-1", JAX_PLATFORMS="cpu")
+
+
+def pytest_configure(config):
+    """A folder that the workers and children of one run share."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ["TEST_RUN_FOLDER"] = folder.name
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quicker():
+    """Many tests compile the same programs, and every collection would go through the frameworks' objects."""
+    import jax
+
+    jax.config.update("jax_compilation_cache_dir", os.environ["TEST_RUN_FOLDER"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(config, items):
     """`tests/run` runs the suite once for each back end, and each test only where it means something."""
     import keras
+    from models import KERAS_3_15
 
     backend = keras.backend.backend()
 
     def applies(item):
         once = item.get_closest_marker("once") or isinstance(item, pytest.DoctestItem)
-        return all(backend in mark.args for mark in item.iter_markers("only")) and (
-            not once or backend == "tensorflow"
+        return (
+            all(backend in mark.args for mark in item.iter_markers("only"))
+            and (not once or backend == "tensorflow")
+            and (not item.get_closest_marker("hub") or KERAS_3_15)
         )
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])

@@ -1,44 +1,47 @@
 """Injected failures, to cover many situations quickly. The tests marked `capped` use real ones."""
 
 import contextlib
+import math
 import threading
 from unittest import mock
 
 import keras
 
-from keras_memguard import backends, planning
+from keras_memguard import backends
+from keras_memguard.planning import foresight
 
 OUT_OF_MEMORY = "OOM when allocating tensor with shape[64,64] on GPU:0 by allocator GPU_0_bfc"
 
 
 @contextlib.contextmanager
-def failing(when, error=None):
+def failing(when, error=None, early=False):
     """Raise after each step for which `when(mode, batch)` holds: it has run, so all of it must be undone.
 
+    If `early`, raise in place of the step. `tripwire.py` fails in the middle of one.
     Yields the (mode, rows) of the steps that failed.
     """
     failed = []
-    backend = type(backends.active())
+    backend = backends.active()
     make = backend.engine
 
-    def engine(self, model, mode, function):
-        made = make(self, model, mode, function)
+    def engine(model, mode, function):
+        made = make(model, mode, function)
         run = made.run
 
         def run_then_fail(batch, *args):
-            result = run(batch, *args)
+            result = None if early else run(batch, *args)
             if batch is not None and when(mode, batch):
                 failed.append((mode, batch.rows))
                 raise error() if error else RuntimeError(OUT_OF_MEMORY)
-            return result
+            return run(batch, *args) if early else result
 
         made.run = run_then_fail
         made.many_pays_from += 1000  # Steps that run ahead would get past `when`.
         return made
 
     # Collecting garbage takes longer than these tests' steps.
-    no_collecting = mock.patch("keras_memguard.release.collect")
-    no_limit = mock.patch.object(planning, "budget", lambda limit: None)
+    no_collecting = mock.patch.object(backend.devices, "collect")
+    no_limit = mock.patch.object(foresight, "budget", lambda limit: None)
     with mock.patch.object(backend, "engine", engine), no_limit, no_collecting:
         yield failed
 
@@ -51,6 +54,31 @@ def nth(*numbers, **options):
     """Fail the training steps with these numbers, counted from 0 with repeats."""
     count = iter(range(10**9))
     return failing(lambda mode, batch: mode == "train" and next(count) in numbers, **options)
+
+
+@contextlib.contextmanager
+def sharing_at_once():
+    """Let even a short run share its dispatches, as a long one does."""
+    backend = backends.active()
+    make = backend.engine
+
+    def engine(*args):
+        made = make(*args)
+        made.many_pays_from = 0 if made.many_pays_from < math.inf else math.inf
+        return made
+
+    with mock.patch.object(backend, "engine", engine):
+        yield
+
+
+def only_fitting(most):
+    """Tell the guard that no more rows fit, without a failure."""
+    foresee = foresight.Foresight.foresee
+
+    def told(self, batch, sizes, *args):
+        return foresee(self, batch, [min(sizes[0], most)], *args)
+
+    return mock.patch.object(foresight.Foresight, "foresee", told)
 
 
 def has_nothing_of_ours(model):

@@ -6,11 +6,11 @@ import pytest
 from keras import layers, ops
 
 BACKEND = keras.backend.backend()
-OLD_KERAS = keras.__version__.startswith("3.10.")
+KERAS_3_15 = keras.__version__.startswith("3.15.")
 
 
-def unless_old_keras(reason, backends=(BACKEND,)):
-    return pytest.mark.skipif(OLD_KERAS and BACKEND in backends, reason=reason)
+def unless_keras_3_15(reason, on=BACKEND):
+    return pytest.mark.skipif(KERAS_3_15 and on == BACKEND, reason=reason)
 
 
 def table(rows=50, columns=4, seed=0):

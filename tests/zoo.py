@@ -141,21 +141,24 @@ class Gan(keras.Model):
         return {"critic_loss": self.tracker.result()}
 
     def _descend(self, name, objective):
-        weights = getattr(self, name).trainable_weights
-        if BACKEND == "tensorflow":
-            import tensorflow as tf
+        return descend(self.optimizers[name], getattr(self, name).trainable_weights, objective)
 
-            with tf.GradientTape() as tape:
-                loss = objective()
-            self.optimizers[name].apply(tape.gradient(loss, weights), weights)
-        else:
-            import torch
 
+def descend(optimizer, weights, objective):
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        with tf.GradientTape() as tape:
             loss = objective()
-            gradients = torch.autograd.grad(loss, [weight.value for weight in weights])
-            with torch.no_grad():
-                self.optimizers[name].apply(list(gradients), weights)
-        return loss
+        optimizer.apply(tape.gradient(loss, weights), weights)
+    else:
+        import torch
+
+        loss = objective()
+        gradients = torch.autograd.grad(loss, [weight.value for weight in weights])
+        with torch.no_grad():
+            optimizer.apply(list(gradients), weights)
+    return loss
 
 
 def gan(sgd_rate=0.04, adam_rate=0.02, oracle=False):

@@ -1,11 +1,15 @@
-"""Everything that depends on a framework, or on an undocumented part of Keras."""
+"""What the package asks of a framework, and each framework's answer in a folder of its own."""
 
 import functools
 import importlib
 
 import keras
 
-from keras_memguard.backends.protocol import Backend
+from keras_memguard.backends.backend import Backend, Device, Devices, Processes
+from keras_memguard.backends.engine import COMPILED, Body, Engine
+from keras_memguard.backends.probes import Probes
+from keras_memguard.backends.tensors import Batch, Tensors
+from keras_memguard.backends.variables import State, Variables
 
 
 @functools.cache

@@ -20,7 +20,7 @@ class Group(NamedTuple):
                 return None
             used = int(self.usage_file.read_text())
             words = self.limit_file.with_name("memory.stat").read_text().split()
-        except (OSError, ValueError):  # v2 writes "max".
+        except OSError, ValueError:  # v2 writes "max".
             return None
         stat = dict(zip(words[::2], words[1::2], strict=False))
         cache = sum(int(stat.get(self.prefix + name, 0)) for name in ("inactive_file", "active_file"))

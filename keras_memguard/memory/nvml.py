@@ -43,7 +43,7 @@ def _ask(function: str, *args: Any) -> Any:
     nvml = _library()
     try:
         return getattr(nvml, "nvmlDevice" + function)(*args) if nvml else None
-    except (nvml.NVMLError, UnicodeDecodeError):  # WSL has returned names that are not text.
+    except nvml.NVMLError, UnicodeDecodeError:  # WSL has returned names that are not text.
         return None
 
 

@@ -5,10 +5,10 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 
-Reading = Mapping[str, tuple[int, int]]  # By place: (bytes in use, high-water mark).
+type Reading = Mapping[str, tuple[int, int]]  # By place: (bytes in use, high-water mark).
 
 _lock = threading.RLock()
-_open: "weakref.WeakSet[Peaks]" = weakref.WeakSet()
+_open: weakref.WeakSet[Peaks] = weakref.WeakSet()
 
 
 class Peaks:
@@ -29,7 +29,7 @@ class Peaks:
     def sample(self) -> dict[str, int]:
         """The peaks so far."""
         with _lock:
-            self._see(self._read())
+            self.see(self._read())
             return dict(self._peaks)
 
     def take(self) -> dict[str, int]:
@@ -46,9 +46,9 @@ class Peaks:
         # Every open span sees the marks before and after a reset, so none loses a peak to it.
         reading = self._read()
         for span in _open:
-            span._see(reading)
+            span.see(reading)
 
-    def _see(self, reading: Reading) -> None:
+    def see(self, reading: Reading) -> None:
         for place, (used, mark) in reading.items():
             risen = mark if mark > self._marks.get(place, mark) else 0
             self._marks[place] = mark

@@ -1,13 +1,12 @@
 """Tracebacks keep every tensor of a failed step alive; this lets go of them."""
 
 import contextlib
-import inspect
 import sys
 import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+from keras_memguard.core import classify
 
 
 def frames(error: BaseException) -> Iterator[FrameType]:
@@ -30,11 +29,16 @@ def frames(error: BaseException) -> Iterator[FrameType]:
 def let_go(error: BaseException) -> None:
     """Drop the variables of the finished frames of `error`. It still prints as before."""
     for frame in list(frames(error)):
-        if frame.f_code.co_flags & _RESUMABLE:
-            continue  # Clearing would close a generator that is only suspended.
-        with contextlib.suppress(RuntimeError):  # Still running.
+        with contextlib.suppress(RuntimeError):  # Still running, or a suspended generator.
             frame.clear()
-            frame.f_locals  # noqa: B018 - refreshes the copy that a debugger or IPython had made.
+
+
+def shortage_from(error: Exception) -> Exception:
+    """Let go of an error about memory, and return it. Any other is raised again as it was."""
+    if not classify(error):
+        raise error
+    let_go(error)
+    return error
 
 
 def last_error() -> BaseException | None:

@@ -1,0 +1,137 @@
+"""`MemoryGuard`: recovery as a callback."""
+
+from typing import Any
+
+from keras_memguard import backends
+from keras_memguard.api.options import check_options
+from keras_memguard.core import Mode
+from keras_memguard.keras_internals.callback import Watcher
+from keras_memguard.memory import host
+from keras_memguard.monitoring.leaks import Leak
+from keras_memguard.monitoring.monitor import Monitor
+from keras_memguard.planning.budget import HOST
+from keras_memguard.reporting import diagnosis
+from keras_memguard.reporting.narration import Narrator, tell
+from keras_memguard.reporting.report import Event, Report
+from keras_memguard.step.session import Job, Session
+
+
+class MemoryGuard(Watcher):
+    """Gives a plain `model.fit` the step recovery of `safe_fit`.
+
+    Use it where someone else calls `fit`. It cannot stream arrays, as Keras has copied them by the
+    time a callback runs; pass an `ArraySequence` for that.
+
+    Args:
+        on_oom: `"halve"` for smaller batches at a rescaled learning rate, `"accumulate"` for one
+            update per batch, computed in pieces, or `"raise"` to only undo and diagnose.
+        lr_scaling: `"linear"`, `"sqrt"` or `"none"`. `"auto"` is linear for SGD (none if its loss
+            is a sum), and the square root for adaptive optimizers.
+        min_batch_size: Give up below this. Defaults to 1, or 2 where BatchNorm would see one value.
+        memory_limit: A budget on the device that computes, as bytes or a size such as `"6GB"`.
+            On a CPU it bounds the process's resident memory.
+
+    Attributes:
+        report: The `Report` of the latest `fit`.
+
+    Example:
+
+    ```python
+    guard = MemoryGuard()
+    model.fit(dataset, epochs=10, callbacks=[guard])
+    print(guard.report)
+    ```
+    """
+
+    _UNPICKLED = ("given", "_session", "_narrator", "_monitor")
+
+    def __init__(
+        self,
+        *,
+        on_oom: str = "halve",
+        lr_scaling: str = "auto",
+        min_batch_size: int | None = None,
+        memory_limit: int | str | None = None,
+    ) -> None:
+        super().__init__()
+        self.options = check_options(on_oom, lr_scaling, min_batch_size, memory_limit)
+        self.report = Report()
+        self.given: tuple[Job, Report] | None = None  # By `safe_fit`, which knows more than a callback is told.
+        self._session: Session | None = None
+        self._narrator: Narrator | None = None
+        self._monitor: Monitor | None = None
+        self._leaking = False
+        self._fatal: Leak | None = None
+
+    def _begin(self, mode: Mode) -> None:
+        if self._session is None or mode == "train" or not self._session.call.is_running():
+            self.close()
+            job, report = self.given or (Job(self.options), Report())
+            self._narrator = Narrator(report, self.options)
+            session = self._session = Session(self.watched, job, mode, self.epochs, self._narrator)
+            session.open()
+            if mode == "train":
+                self.report, self._leaking = report, False
+            # Without `safe_fit`, nobody closes the session of a call that raises, so the monitor lets go of it.
+            if mode == "train" or not self.given:
+                self._monitor = Monitor(session.call, session.let_go_if_ended, False, self.options.memory_limit)
+        self._session.begin_pass(mode)
+
+    def _end(self, mode: Mode) -> None:
+        if self._session:
+            self._session.end_pass(mode)
+            if self._session.mode == mode:
+                self.close()
+
+    def close(self) -> None:
+        """Take everything off the model. After a `fit` that has raised, the next Keras call does so."""
+        if self._session:
+            self._session.close()
+        if self._monitor:
+            self._monitor.stop()
+        self._session = self._narrator = self._monitor = self._fatal = None
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._begin("train")
+        if getattr(self.watched, "history", None) is not None:
+            self.watched.history.memguard = self.report
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._fatal:  # Only now, so that the last epoch's checkpoints have been written.
+            error = MemoryError(f"Stopped before epoch {epoch + 1}, which would not fit. {self._fatal}")
+            diagnosis.explain_leak(error, self.watched)
+            self.close()
+            raise error
+        if self._session and self._narrator:
+            self._session.begin_pass("train")
+            self._narrator.begin_epoch(epoch)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        monitor, epochs = self._monitor, self.epochs
+        if monitor is None:
+            return
+        self.report.memory.append(monitor.row(epoch, finished=True))
+        self._leaking = self._leaking or monitor.leak(epoch, epochs) is not None
+        if self._leaking:  # It may only be garbage that Python has not got round to.
+            backends.active().devices.collect()
+            monitor.reread()
+        if self._leaking and (leak := monitor.leak(epoch, epochs)):
+            if not any(event.kind == "leak" for event in self.report.events):
+                tell(self.report, Event("leak", str(leak), "train", epoch))
+            if leak.place == HOST and leak.next_fails and not host.can_swap(leak.rate):
+                self._fatal = leak
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._end("train")
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._begin("test")
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._end("test")
+
+    def on_predict_begin(self, logs: Any = None) -> None:
+        self._begin("predict")
+
+    def on_predict_end(self, logs: Any = None) -> None:
+        self._end("predict")

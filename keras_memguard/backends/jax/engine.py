@@ -1,0 +1,224 @@
+"""Steps on JAX, as pure functions of the model's state."""
+
+import contextlib
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import keras
+import numpy as np
+
+from keras_memguard.backends import Batch, Body, Engine
+from keras_memguard.backends.engine import inputs_of
+from keras_memguard.backends.jax.probes import JaxProbes
+from keras_memguard.backends.jax.tensors import JaxTensors, copied, local, put
+from keras_memguard.backends.jax.variables import JaxVariables
+from keras_memguard.core import Mode
+from keras_memguard.keras_internals import trainers
+from keras_memguard.keras_internals.feed import Ticket
+
+_SCAN_PAYS_FROM = {"train": 2000, "test": 700, "predict": 700}  # Steps, as it has to be compiled.
+_add = jax.jit(lambda totals, values: jax.tree.map(operator.add, totals, values), donate_argnums=0)
+# A function that the user has compiled is traced again for each value of this, and so sees what a body has patched.
+_traced_for = jax.make_user_context(default_value=None)
+_traces = itertools.count()
+
+
+class Program(NamedTuple):
+    run: Any
+    largest: int = 0  # The bytes of the largest value that it computes.
+
+
+def _compile(function: Any, *args: Any) -> Program:
+    traced = function.trace(*args)
+    values = [value.aval for equation in traced.jaxpr.eqns for value in equation.outvars]
+    sizes = (value.size * value.dtype.itemsize for value in values if hasattr(value, "size"))
+    return Program(traced.lower().compile(), max(sizes, default=0))
+
+
+def _signature(tree: Any) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
+
+
+class JaxEngine(Engine):
+    tensors = JaxTensors()
+    variables: JaxVariables
+    can_load_beside = True
+
+    def __init__(self, model: Any, mode: Mode, function: Any) -> None:
+        super().__init__(model, mode, function)
+        self.has_analysis = self._jit = bool(model.jit_compile) and not model.run_eagerly
+        self.is_eager = not self._jit
+        self.mesh = self._replicated = None
+        if distribution := keras.distribution.distribution():
+            self.mesh = distribution.device_mesh.backend_mesh
+            self._replicated = jax.sharding.NamedSharding(self.mesh, jax.sharding.PartitionSpec())
+            self.replicas = max(distribution.device_mesh.shape[0] // jax.process_count(), 1)
+        elif self._jit:
+            self.many_pays_from = 0
+        self.variables = JaxVariables(model, mode, self._jit and mode == "train", self._replicated)
+        self.probes = JaxProbes(self)
+        grouping = tuple(tuple(map(id, group)) for group in self.variables.groups)
+        self._programs = self.compiled.setdefault((grouping, tuple(self.variables.donated)), {})
+        self._bodies: dict[Any, Any] = {}
+        self._beside: list[Callable[[], None]] = []  # What to call while the next step runs.
+
+    def is_stale(self, args: tuple[Any, ...]) -> bool:
+        variables = self.variables
+        return args[0] is not variables.shown and list(map(len, args[0])) != list(map(len, variables.groups))
+
+    def receive(self, args: tuple[Any, ...]) -> Iterator[Batch]:
+        state, iterator = args
+        self.variables.adopt(state)
+        first = next(iterator)
+        if stream := Ticket.redeem(first):
+            return map(self.batch, stream)
+        stacked = self.model.steps_per_execution > 1 and trainers.jax_batches(first, local)
+        items = stacked or itertools.chain([first], iterator)
+        return (self.batch(jax.tree.map(local, data) if self.mesh else data) for data in items)
+
+    def load_beside(self, batch: Batch, load: Callable[[], None]) -> Batch:
+        # JAX reads the loader's array in place, and a loader may fill the same one again.
+        own = self.batch(jax.block_until_ready(copied(trainers.keep_64_bits(batch.data))))
+        self._beside = [load]
+        return own
+
+    def reply(self, outputs: Any) -> Any:
+        return outputs, self.variables.shown
+
+    def standalone(self) -> contextlib.AbstractContextManager[None]:
+        return self.variables.borrowed()
+
+    def rows_in_step(self, batch: Batch) -> Any:
+        return np.float32(batch.rows * (jax.process_count() if self.mesh and not batch.shared else 1))
+
+    def _placed(self, batch: Batch) -> Any:
+        """Under `DataParallel`, the rows dealt out; or if they do not divide, all on every device."""
+        if self.mesh is None:
+            return trainers.keep_64_bits(batch.data)
+        sharding = self._replicated
+        if not batch.shared and batch.rows % self.replicas == 0:
+            sharding = jax.sharding.NamedSharding(self.mesh, jax.sharding.PartitionSpec(self.mesh.axis_names[0]))
+        return jax.tree.map(functools.partial(put, sharding), batch.data)
+
+    def _values(self, group: int) -> list[Any]:
+        return [
+            trainers.get_stateless_scope().get_current_value(variable) for variable in self.variables.groups[group]
+        ]
+
+    def _update(self, group: int, values: list[Any]) -> None:
+        for variable, old, new in zip(self.variables.groups[group], self._values(group), values, strict=True):
+            if new is not old:
+                variable.assign(new)
+
+    def step(self, data: Any) -> Any:
+        state = tuple(map(self._values, range(len(self.variables.groups))))
+        outputs, new = getattr(self.model, f"{self.mode}_step")(state, data)
+        for group, values in enumerate((state[0], new) if self.mode == "predict" else new):
+            self._update(group, values)
+        return outputs
+
+    def predict(self, data: Any) -> Any:
+        outputs, new = self.model.predict_step((self._values(0), self._values(1)), inputs_of(data))
+        self._update(1, new)
+        return outputs
+
+    def apply(self, gradients: list[Any]) -> None:
+        weights, slots = self.model.optimizer.stateless_apply(self._values(2), gradients, self._values(0))
+        self._update(0, weights)
+        self._update(2, slots)
+
+    def _pure(
+        self, body: Body | None, donated: list[Any], kept: list[Any], data: Any, args: Any, totals: Any = None
+    ) -> Any:
+        """Returns all the donated values, the body's result, and those of the kept that it has changed.
+
+        JAX gives donated memory to the first output of its shape. In another order, all of it would be copied.
+        """
+        variables = [
+            self.variables.groups[slot.group][slot.position]
+            for slot in self.variables.donated + self.variables.kept
+        ]
+        with keras.StatelessScope(list(zip(variables, donated + kept, strict=True))) as scope:
+            before = list(map(scope.get_current_value, variables))
+            with _traced_for(next(_traces) if body and self._jit else None):
+                result = body(data, args) if body else self.step(data)
+        if totals:
+            result = result[0], [_add(totals, result[1][0]), result[1][1]]
+        after, count = list(map(scope.get_current_value, variables)), len(donated)
+        return after[:count], result, {i: x for i, x in enumerate(after[count:]) if x is not before[count + i]}
+
+    def _scan(self, donated: list[Any], kept: list[Any], stacked: Any, *_: Any) -> Any:
+        written: list[int] = []
+
+        def step(carry: Any, data: Any) -> Any:
+            new, result, changed = self._pure(None, carry[0], carry[1], data, None)
+            written[:] = changed
+            return (new, [changed.get(i, value) for i, value in enumerate(carry[1])]), result
+
+        (donated, kept), results = jax.lax.scan(step, (donated, kept), stacked)
+        return donated, results, {i: kept[i] for i in written}
+
+    def _program(self, body: Body | None, data: Any, args: Any, totals: Any = None, many: bool = False) -> Program:
+        function = functools.partial(self._scan) if many else functools.partial(self._pure, body)
+        if not self._jit:
+            return Program(function)
+        programs = self._programs if body is None else self._bodies
+        sharded = self.mesh and [x.is_fully_replicated for x in jax.tree.leaves(data)][:1] == [False]
+        key = (body, many, bool(sharded), _signature((data, args)))
+        if key not in programs:
+            jitted = jax.jit(function, donate_argnums=(0, 4), out_shardings=self._replicated)
+            programs[key] = _compile(jitted, *self._inputs(), data, args, totals)
+        return programs[key]
+
+    def _inputs(self) -> tuple[list[Any], list[Any]]:
+        return self.variables.get(self.variables.donated), self.variables.get(self.variables.kept)
+
+    def program(self, batch: Batch) -> Program:
+        """That of the model's step."""
+        return self._program(None, self._placed(batch), None)
+
+    def prepare(self, batch: Batch) -> None:
+        self.program(batch)
+
+    def run(self, batch: Batch | None, body: Body | None = None, args: Any = None, totals: Any = None) -> Any:
+        data = batch and self._placed(batch)
+        return self._execute(self._program(body, data, args, totals), data, args, totals)
+
+    def _execute(self, program: Program, data: Any, args: Any, totals: Any = None, wait: bool = True) -> Any:
+        if not self._jit:
+            data = jax.tree.map(jax.numpy.asarray, data)
+        variables = self.variables
+        donated, result, changed = program.run(*self._inputs(), data, args, totals)
+        variables.set(variables.donated, donated)
+        if self._beside:
+            self._beside.pop()()
+        # A failure is only reported to whoever waits, and all results of one program share its fate.
+        if wait:
+            outputs = jax.tree.leaves((result, donated, changed))
+            jax.block_until_ready(outputs[:1] if self._jit else outputs)
+        variables.set(map(variables.kept.__getitem__, changed), changed.values())
+        return result
+
+    def run_many(self, batches: list[Batch], steps_in_run: int) -> list[Any]:
+        if steps_in_run < _SCAN_PAYS_FROM[self.mode]:
+            program, last = self.program(batches[0]), batches[-1]
+            return jax.block_until_ready(
+                [self._execute(program, self._placed(x), None, wait=x is last) for x in batches]
+            )
+        stacked = self._placed(self.batch(jax.tree.map(lambda *x: np.stack(x), *(batch.data for batch in batches))))
+        results = self._execute(self._program(None, stacked, None, many=True), stacked, None)
+        return self.tensors.unstacked(results, len(batches))
+
+    def add_gradients(self, batch: Batch, body: Body, args: Any, totals: list[Any]) -> tuple[Any, list[Any]]:
+        # In the piece's own program. Gradients that left it would be freed late, beside the next piece's.
+        weights = [slot for slot in self.variables.all if slot.group == 0]
+        return self.run(batch, body, args, totals or self._zeros(self.variables.get(weights)))
+
+    @functools.cached_property
+    def _zeros(self) -> Any:
+        return jax.jit(lambda weights: jax.tree.map(jax.numpy.zeros_like, weights), out_shardings=self._replicated)

@@ -1,0 +1,36 @@
+"""JAX's arrays, which may be spread over devices and processes."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from keras_memguard.backends import Tensors
+from keras_memguard.keras_internals.trainers import keep_64_bits
+
+copied = jax.jit(lambda arrays: jax.tree.map(jax.numpy.copy, arrays))
+
+
+def local(array: Any) -> Any:
+    """The part of a global array that this process holds."""
+    if not isinstance(array, jax.Array) or array.is_fully_addressable:
+        return array
+    if array.is_fully_replicated:
+        return array.addressable_data(0)
+    shards = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
+    return np.concatenate([shards[at] for at in sorted(shards)])
+
+
+def put(sharding: Any, value: Any) -> Any:
+    """A host array on the devices. With several processes, each gives its own part."""
+    if sharding is None or sharding.is_fully_addressable:
+        return jax.device_put(keep_64_bits(value), sharding)
+    return jax.make_array_from_process_local_data(sharding, keep_64_bits(np.asarray(value)))
+
+
+class JaxTensors(Tensors):
+    def slice(self, leaf: Any, start: int, stop: int) -> Any:
+        return (np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf)[start:stop]
+
+    def to_host(self, tensor: Any) -> Any:
+        return np.asarray(local(tensor))

@@ -1,0 +1,97 @@
+"""A framework's arrays, and the batches that are made of them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+
+class Tensors:
+    def shape(self, leaf: Any) -> tuple[int, ...]:
+        return tuple(np.shape(leaf))
+
+    def slice(self, leaf: Any, start: int, stop: int) -> Any:
+        return leaf[start:stop]
+
+    def to_host(self, tensor: Any) -> Any:
+        return keras.ops.convert_to_numpy(tensor)
+
+    def dense(self, tensor: Any) -> Any:
+        """An output as a NumPy array, even if it is sparse or ragged."""
+        return np.asarray(keras.ops.convert_to_numpy(tensor))
+
+    def arrays(self, structure: Any) -> list[Any]:
+        return [self.dense(leaf) for leaf in keras.tree.flatten(structure) if leaf is not None]
+
+    def from_host(self, array: Any) -> Any:
+        """A prediction, in the form that Keras's own `predict` collects."""
+        return array
+
+    def join(self, parts: list[Any]) -> Any:
+        """Predictions on the host, joined as Keras's own `predict` joins them."""
+        return np.concatenate(parts)
+
+    def gathered(self, outputs: list[Any]) -> Any:
+        """The predictions of several steps as one, on the host."""
+
+        def gather(*column: Any) -> Any:
+            return self.join(list(map(self.to_host, column))) if len(column) > 1 else self.to_host(column[0])
+
+        if not keras.tree.is_nested(outputs[0]):
+            return gather(*outputs)
+        return keras.tree.map_structure(gather, *outputs)
+
+    def unstacked(self, stacked: Any, count: int) -> list[Any]:
+        """The results of each of `count` steps, on the host."""
+        if type(stacked) is dict and not any(map(keras.tree.is_nested, stacked.values())) and stacked:
+            rows = zip(*map(self.to_host, stacked.values()), strict=True)
+            return [dict(zip(stacked, row, strict=True)) for row in rows]  # At a tenth of the general way's cost.
+        columns = [self.to_host(leaf) for leaf in keras.tree.flatten(stacked)]
+        return [keras.tree.pack_sequence_as(stacked, [c[i] for c in columns]) for i in range(count)]
+
+
+class Batch:
+    """The data of one step. If it is `shared`, every replica has all of its rows."""
+
+    __slots__ = ("data", "leaves", "rows", "shapes", "shared", "tensors")
+
+    def __init__(self, data: Any, tensors: Tensors, shared: bool = False) -> None:
+        self.data, self.tensors, self.shared = data, tensors, shared
+        self.leaves = keras.tree.flatten(data)
+        self.shapes = tuple([tensors.shape(leaf) for leaf in self.leaves if leaf is not None])
+        self.rows = next((sizes[0] for sizes in self.shapes if sizes), 1)
+
+    @property
+    def sample(self) -> tuple[int, ...]:
+        """The elements that one sample has in each array."""
+        return tuple(math.prod(sizes[1:]) for sizes in self.shapes)
+
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    @property
+    def target_shapes(self) -> list[tuple[int, ...]]:
+        targets = keras.tree.flatten(keras.utils.unpack_x_y_sample_weight(self.data)[1])
+        return [self.tensors.shape(leaf) for leaf in targets if leaf is not None]
+
+    def map(self, function: Callable[[Any], Any]) -> Batch:
+        leaves = [None if leaf is None else function(leaf) for leaf in self.leaves]
+        return Batch(keras.tree.pack_sequence_as(self.data, leaves), self.tensors, self.shared)
+
+    def cut(self, start: int, stop: int) -> Batch:
+        return self if stop - start == self.rows else self.map(lambda leaf: self.tensors.slice(leaf, start, stop))
+
+    def select(self, index: Any) -> Batch:
+        """The rows with these numbers."""
+        tensors = self.tensors
+
+        def rows(leaf: Any) -> Any:
+            whole = tensors.to_host(tensors.slice(leaf, 0, self.rows))
+            if isinstance(whole, np.ndarray):
+                return whole[index]
+            return tensors.join([tensors.slice(whole, i, i + 1) for i in index.tolist()])
+
+        return self.map(rows)

@@ -1,0 +1,1 @@
+"""The commands. They start even where Keras has no back end."""

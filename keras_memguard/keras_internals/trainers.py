@@ -1,0 +1,128 @@
+"""What the trainer of each back end keeps to itself."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+from keras.src.backend import compute_output_spec as compute_output_spec
+from keras.src.backend.common import global_state
+from keras.src.backend.common.stateless_scope import get_stateless_scope as get_stateless_scope
+from keras.src.trainers.data_adapters import data_adapter_utils
+
+from keras_memguard.keras_internals import anatomy
+from keras_memguard.keras_internals.hooks import Hook, patched
+from keras_memguard.memory.tracebacks import shortage_from
+
+_trainer = importlib.import_module(f"keras.src.backend.{keras.backend.backend()}.trainer")
+
+# The lists of values that JAX's trainer hands to a step.
+JAX_GROUPS = {
+    "train": ("trainable_variables", "non_trainable_variables", "optimizer_variables", "metrics_variables"),
+    "test": ("trainable_variables", "non_trainable_variables", "metrics_variables"),
+    "predict": ("trainable_variables", "non_trainable_variables"),
+}
+# JAX cuts NumPy's 64-bit arrays to 32 bits. Since Keras 3.16, the user can ask for them to stay whole.
+keep_64_bits = getattr(_trainer, "_keep_64bit_dtypes", lambda data: data)
+
+
+def build(model: Any, data: Any) -> None:
+    """Make the variables that `fit` makes before its first step. TensorFlow leaves most to the first trace."""
+    getattr(model, "_maybe_symbolic_build", model._symbolic_build)(data_batch=data)
+
+
+def clear_losses(model: Any) -> None:
+    model._clear_losses()
+
+
+def storage(variable: Any) -> Any:
+    """The framework's own variable; None if it has not been made yet."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+def tensorflow_reduced(outputs: Any, strategy: Any, mode: str) -> Any:
+    return _trainer.reduce_per_replica(outputs, strategy, "concat" if mode == "predict" else "auto")
+
+
+def tensorflow_joined(parts: list[Any]) -> Any:
+    return _trainer.potentially_ragged_concat(parts)
+
+
+def jax_batches(execution: Any, to_host: Any) -> list[Any] | None:
+    """The batches of one execution of several steps, which Keras 3.16 stacks. None for Keras 3.15."""
+    if not hasattr(data_adapter_utils, "PartialBatchList"):
+        return None
+    if isinstance(execution, data_adapter_utils.PartialBatchList):
+        return list(execution)
+    leaves = keras.tree.flatten(execution)
+    count = next(len(leaf) for leaf in leaves if leaf is not None)
+    columns = [[None] * count if leaf is None else to_host(leaf) for leaf in leaves]
+    return [keras.tree.pack_sequence_as(execution, [column[i] for column in columns]) for i in range(count)]
+
+
+def jax_note_state(model: Any, mode: str, state: Any) -> None:
+    """Keras keeps copies of these lists to write back, which would miss what happens before an error."""
+    vars(model)["_jax_state"] = dict(zip(JAX_GROUPS[mode], state, strict=True))
+
+
+def jax_settle(model: Any) -> None:
+    model.jax_state_sync()
+    model._jax_state = None
+
+
+def jax_hooks(model: Any) -> list[Hook]:
+    get_state = model._get_jax_state
+
+    # Keras empties the variables, and notes where their values are only after a step has returned.
+    def note_state(purge_model_variables: bool = False, **groups: bool) -> Any:
+        state = get_state(**groups)
+        if purge_model_variables:
+            model._jax_state = dict(zip(filter(groups.get, JAX_GROUPS["train"]), state, strict=True))
+            model._jax_state_synced = False
+            model._purge_model_variables(**groups)
+        return state
+
+    hooks = [Hook(model, "_get_jax_state", note_state)]
+    if (optimizer := getattr(model, "optimizer", None)) is not None:
+        finalize, handling = optimizer.finalize_variable_values, sys.exception()
+
+        # Keras replaces the weights by their moving average even after an error, zero as it may be.
+        def finalize_if_finished(variables: Any) -> None:
+            if sys.exception() in (None, handling):
+                finalize(variables)
+
+        hooks.append(Hook(optimizer, "finalize_variable_values", finalize_if_finished))
+    return hooks
+
+
+def torch_device_scope() -> Any:
+    return global_state.get_global_attribute("torch_device")
+
+
+@contextlib.contextmanager
+def torch_alone(model: Any) -> Iterator[bool]:
+    """Within this, the model's steps involve no other process. Yields whether they otherwise would."""
+    is_distributed = getattr(model, "ddp_model", None) is not None
+    with patched(model, **{"ddp_model": None, "get_metrics_result": dict} if is_distributed else {}):
+        yield is_distributed
+
+
+def torch_build_hook(model: Any) -> Hook:
+    """If an operation has no "meta" version, Keras builds the model by running a whole batch, which may not fit."""
+    build = model._symbolic_build
+
+    def build_on_less(iterator: Any = None, data_batch: Any = None) -> None:
+        unbuilt = anatomy.Unbuilt(anatomy.optimizers(model))
+        try:
+            return build(iterator, data_batch)
+        except RuntimeError as error:
+            shortage_from(error)
+        unbuilt.restore()
+        if data_batch is None:
+            iterator.reset()
+            data_batch = next(iter(iterator))[-1][0]
+        build(data_batch=keras.tree.map_structure(lambda x: x if x is None else x[:2], data_batch))
+
+    return Hook(model, "_symbolic_build", build_on_less)

@@ -1,0 +1,170 @@
+"""Make the `Plan` for each shape of batch, and another when that one fails."""
+
+import functools
+import math
+from dataclasses import replace
+
+from keras_memguard import backends, strategies
+from keras_memguard.backends import Batch, Engine
+from keras_memguard.core import MIB, Cuts, Options, classify, even_cuts, halvings
+from keras_memguard.core.coupling import Coupling
+from keras_memguard.core.cuts import cuts_at
+from keras_memguard.planning import foresight, obstacles
+from keras_memguard.planning.foresight import Foresight, Stuck
+from keras_memguard.planning.loss_check import LossCheck
+from keras_memguard.planning.search import Experience
+from keras_memguard.state.undo import Undo
+from keras_memguard.strategies import Forecast, Plan, Whole
+
+_MUCH_SMALLER = 8
+_ASKED_TO_RAISE = '`on_oom="raise"` was given'
+_NEGLIGIBLE_BYTES = 16 * MIB  # Where no limit is known.
+
+
+class Planner:
+    def __init__(self, engine: Engine, undo: Undo, options: Options, experience: Experience) -> None:
+        self._engine, self._undo, self._options, self._experience = engine, undo, options, experience
+        self._whole, self._in_pieces = Whole(engine, options), strategies.for_pieces(engine, options)
+        self._foresight = Foresight(engine, undo, options, self._in_pieces.extra_bytes)
+        self._loss_check = LossCheck(engine, undo, options)
+        self._processes = backends.active().processes
+        self._is_alone = self._processes.count() == 1
+        self._plans: dict[object, Plan] = {}
+        self._coupling = Coupling()
+        self._hidden_obstacle: str | None = None
+        self._rows_tested = False
+        self._agreed_size = 0  # The latest at which all processes have tested the loss.
+        self._must_measure = False
+        self._copies_failed_at = math.inf
+        experience.doubt()
+
+    def plan_for(self, batch: Batch) -> Plan:
+        """May raise `Stuck`, or run out of memory in tracing."""
+        plan = self.known(batch)
+        if plan is None or not (self._is_alone or self._processes.needs_even_shards):
+            plan = self._plans[batch.shapes, batch.shared] = (
+                self._make(batch) if self._is_alone else self._agree(batch, plan)
+            )
+        return plan
+
+    def known(self, batch: Batch) -> Plan | None:
+        return self._plans.get((batch.shapes, batch.shared))
+
+    def succeeded(self, batch: Batch, plan: Plan) -> None:
+        self._experience.prove(batch.sample, min(plan.size, batch.rows), plan.forecast)
+        self._plans[batch.shapes, batch.shared] = replace(plan, risky=False)
+
+    def rule_out(self, batch: Batch, plan: Plan | None, failures: list[Exception]) -> None:
+        """Learn from the last of a batch's failures, or raise `Stuck` if it leaves nothing to try."""
+        backends.active().devices.collect()
+        *earlier, kind = map(classify, failures)
+        if kind == "maybe" and "maybe" in earlier:
+            raise Stuck(0)
+        rows = min(plan.size if plan else self._offer(batch)[0], batch.rows)
+        if not self._is_alone:
+            raise Stuck(rows, "a step has failed in this process alone, and the others cannot repeat it")
+        self._experience.doubt()
+        self._plans.clear()
+        self._must_measure = kind not in ("size_limit", "maybe")
+        if (self._must_measure and self._drop_copies(rows)) or self._in_pieces.lighten():
+            return
+        smaller = [size for size in self._offer(batch) if size < rows]
+        if not smaller:
+            raise Stuck(rows, meter=self._foresight.meter)
+        if obstacle := _ASKED_TO_RAISE if self._options.on_oom == "raise" else self._obstacle(batch):
+            raise Stuck(rows, obstacle, self._foresight.meter)
+        self._cap(batch, max(rows // _MUCH_SMALLER, smaller[-1]) if kind == "maybe" else rows - 1)
+
+    def _drop_copies(self, rows: int) -> bool:
+        """Our own copies go before the batch shrinks. Returns whether that may help."""
+        undo, limit = self._undo, foresight.budget(self._options.memory_limit)
+        weighty = undo.state.large_bytes > (limit.total * foresight.NEGLIGIBLE if limit else _NEGLIGIBLE_BYTES)
+        if helps := weighty and undo.copies_fit and rows < self._copies_failed_at:
+            self._copies_failed_at = rows
+            undo.drop()
+        return helps
+
+    def _offer(self, batch: Batch) -> list[int]:
+        """The sizes that are still in question, largest first."""
+        unit, given = self._engine.replicas, self._options.min_batch_size
+        floor = (
+            math.ceil(given / self._processes.count()) if given else obstacles.default_floor(self._engine) * unit
+        )
+        full = self._experience.full(batch.sample, batch.rows)
+        return self._experience.allowed(batch.sample, halvings(full, floor, unit))
+
+    def _cap(self, batch: Batch, rows: int) -> None:
+        if self._experience.cap(batch.sample, rows):
+            self._plans.clear()
+
+    def _make(self, batch: Batch) -> Plan:
+        if batch.rows > self._experience.full(batch.sample):
+            self._plans.clear()  # They took a short batch for a full one.
+        offer = self._offer(batch)
+        rows = min(offer[0], batch.rows)
+        forecast = proven = self._experience.proven(batch.sample, rows)
+        if forecast is None:
+            failed, self._must_measure = self._must_measure, False
+            sizes = [rows, *(size for size in offer if size < rows)]
+            fit, forecast = self._foresight.foresee(batch, sizes, failed, functools.partial(self._obstacle, batch))
+            if fit >= self._copies_failed_at:
+                forecast = forecast._replace(copies_fit=False)
+            if fit < rows:
+                self._cap(batch, fit)
+        size, full = self._offer(batch)[0], self._experience.full(batch.sample)
+        if size < batch.rows and (obstacle := self._obstacle(batch, size, forecast.spare)):
+            raise Stuck(batch.rows, obstacle, self._foresight.meter)
+        return self._plan(size, full, cuts_at(batch.rows, size, full, self._engine.replicas), forecast, not proven)
+
+    def _plan(self, size: int, full: int, cuts: Cuts, forecast: Forecast, risky: bool) -> Plan:
+        plan = Plan(self._in_pieces, size, full, cuts, self._coupling, forecast, risky)
+        return plan if self._in_pieces.is_needed(plan) else replace(plan, strategy=self._whole)
+
+    def _agree(self, batch: Batch, known: Plan | None) -> Plan:
+        """Every piece has its collectives, so all processes must run as many."""
+        try:
+            own = known or self._make(batch)
+        except Exception:
+            self._processes.agree([0] * 4)
+            raise
+        full = self._experience.full(batch.sample, batch.rows)
+        size, fewest, most, full = map(abs, self._processes.agree([own.size, batch.rows, -batch.rows, -full]))
+        if not size or math.ceil(most / size) > fewest:
+            raise Stuck(batch.rows, elsewhere=True)
+        if size < full:
+            self._cap(batch, size)
+        alike = fewest == most
+        cuts = (
+            cuts_at(most, size, full, self._engine.replicas)
+            if alike
+            else even_cuts(batch.rows, math.ceil(most / size))
+        )
+        if len(cuts) > 1 and size != self._agreed_size:  # A test may run collectives, so it waits for one size.
+            self._agreed_size = size
+            refusal = self._loss_obstacle(batch, cuts, own.forecast.spare)
+            if not self._processes.agree([refusal is None])[0]:
+                raise Stuck(batch.rows, refusal, self._foresight.meter, elsewhere=refusal is None)
+        elif known and (size, full, cuts) == (known.size, known.full, known.cuts):
+            return known
+        return self._plan(size, full, cuts, own.forecast, known is None or known.risky)
+
+    def _obstacle(self, batch: Batch, size: int | None = None, spare: float = math.inf) -> str | None:
+        """Why the batch cannot be split. Given the `size` of its pieces, this runs tests, which take memory."""
+        if size and self._options.on_oom == "raise":
+            return _ASKED_TO_RAISE
+        known = obstacles.plain_obstacle(self._engine, batch) or self._hidden_obstacle
+        if known or not size:
+            return known
+        if not self._rows_tested:
+            self._hidden_obstacle, self._rows_tested = obstacles.hidden_obstacle(self._engine, batch, size)
+        if self._hidden_obstacle or not self._is_alone:
+            return self._hidden_obstacle
+        full = self._experience.full(batch.sample)
+        return self._loss_obstacle(batch, cuts_at(batch.rows, size, full, self._engine.replicas), spare)
+
+    def _loss_obstacle(self, batch: Batch, cuts: Cuts, spare: float) -> str | None:
+        strategy = self._in_pieces
+        if self._engine.mode != "predict":
+            strategy.make_room(batch, cuts[0][1], spare)
+            self._coupling = self._loss_check.coupling(batch, cuts, strategy.gathers_losses(batch))
+        return strategy.refusal(self._coupling)

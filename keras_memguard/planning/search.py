@@ -1,0 +1,60 @@
+"""The one search for a size. Failures narrow the sizes on offer, and measurements choose among them."""
+
+import math
+
+from keras_memguard.planning.meters import Meter, Room
+from keras_memguard.strategies import Forecast
+
+type Sample = tuple[int, ...]  # See `Batch.sample`.
+
+
+def largest_fit(meter: Meter, sizes: list[int], room: Room) -> int | None:
+    """The largest of `sizes`, given largest first, whose step fits, if any does."""
+    best, left = None, sizes
+    while left and (size := meter.choose(left, best, room)):
+        if meter.fits(size, sizes, room):
+            best, left = size, [other for other in left if other > size]
+        else:
+            left = [other for other in left if other < size]
+    return best
+
+
+def _within(small: Sample, large: Sample) -> bool:
+    return len(small) == len(large) and all(a <= b for a, b in zip(small, large, strict=True))
+
+
+class Experience:
+    """What is known to fit, by size of sample: one oversized batch does not shrink the others."""
+
+    def __init__(self) -> None:
+        self._full: dict[Sample, int] = {}
+        self._caps: dict[Sample, int] = {}
+        self._proven: dict[tuple[Sample, int], Forecast] = {}
+
+    def full(self, sample: Sample, rows: int = 0) -> int:
+        """The rows of a full batch of such samples, now that one with `rows` has come."""
+        self._full[sample] = max(rows, self._full.get(sample, 0))
+        return self._full[sample]
+
+    def allowed(self, sample: Sample, sizes: list[int]) -> list[int]:
+        """Those of `sizes` that are not known to be too large; at worst, the smallest."""
+        cap = min((cap for other, cap in self._caps.items() if _within(other, sample)), default=math.inf)
+        return [size for size in sizes if size <= cap] or sizes[-1:]
+
+    def cap(self, sample: Sample, rows: int) -> bool:
+        """Returns whether this is news."""
+        before = self._caps.get(sample, math.inf)
+        self._caps[sample] = int(min(rows, before))
+        return rows < before
+
+    def prove(self, sample: Sample, rows: int, forecast: Forecast) -> None:
+        self._proven[sample, rows] = forecast
+
+    def proven(self, sample: Sample, rows: int) -> Forecast | None:
+        """The forecast for a step that has run and was at least as large, if there is one."""
+        larger = (x for (other, most), x in self._proven.items() if rows <= most and _within(sample, other))
+        return next(larger, None)
+
+    def doubt(self) -> None:
+        """Forget what has fitted, as the model or the free memory has changed."""
+        self._proven.clear()

@@ -1,0 +1,1 @@
+"""What users read. It listens to events, and steers nothing."""

@@ -1,0 +1,115 @@
+"""Say what recovery has done: a line in the log, an event in the report, a diagnosis on the error."""
+
+import logging
+from typing import Any
+
+from keras_memguard import backends
+from keras_memguard.core import Kind, Mode, Options
+from keras_memguard.keras_internals import anatomy
+from keras_memguard.reporting import diagnosis
+from keras_memguard.reporting.report import Event, Report
+from keras_memguard.step import events
+from keras_memguard.strategies import Whole
+
+logger = logging.getLogger("keras_memguard")
+_FEW_FOR_BATCH_NORM = 8
+
+
+def tell(report: Report, event: Event) -> None:
+    report.events.append(event)
+    if backends.active().processes.rank() == 0:
+        logger.warning(event.message)
+
+
+class Narrator:
+    """Listens to the steps. Each thing is said once for each mode, however often it happens."""
+
+    def __init__(self, report: Report, options: Options) -> None:
+        self.report, self._options = report, options
+        self._said: set[object] = set()
+        self._mode: Mode = "train"
+        self._epoch: int | None = None
+        self._step = 0
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __call__(self, event: events.Event, mode: Mode, step: int) -> None:
+        self._mode, self._step = mode, step
+        match event:
+            case events.Ran():
+                self._ran(event)
+            case events.Abandoned():
+                self._abandoned(event)
+            case events.Unguarded():
+                message = (
+                    f"The model has a `make_{mode}_function` of its own, or uses NNX, so its steps are not guarded."
+                )
+                tell(self.report, Event("unguarded", message, mode))
+
+    def _ran(self, event: events.Ran) -> None:
+        _, plan, failure, lost = event
+        report, strategy, training = self.report, plan.strategy, self._mode == "train"
+        processes = backends.active().processes.count()
+        full, size = plan.full * processes, plan.size * processes
+        if training and not report.streamed:
+            report.requested_batch_size = max(report.requested_batch_size or 0, full)
+        is_split = size < full and not isinstance(strategy, Whole)
+        if is_split and self._is_news(full, size):
+            factor, change = strategy.rate_factor(plan), strategy.describe(plan, processes)
+            name = (
+                "prediction" if self._mode == "predict" else "evaluation" if self._epoch is None else "validation"
+            )
+            text = f"{change}. {_cost(lost)}" if training else f"{name} {change}."
+            details = {"old_batch_size": full, "new_batch_size": size, "learning_rate_scale": factor}
+            self._tell(strategy.kind, f"{self._trouble(failure)}: {text}", lost=lost, **details)
+            if training:
+                report.shrink(size, factor)
+                self._warn_of_batch_norm(strategy.engine.model, plan.size // strategy.engine.replicas)
+        elif failure:
+            self._tell("retry", f"{self._trouble(failure)}: the step was repeated. {_cost(lost)}", lost=lost)
+        elif lost:
+            self._tell("lost", _cost(lost), lost=lost)
+        if is_split and (caveats := "; ".join(strategy.caveats(plan.coupling))) and self._is_news(caveats):
+            self._tell("inexact", f"The result in pieces is not exactly the whole batch's: {caveats}.")
+
+    def _abandoned(self, event: events.Abandoned) -> None:
+        if event.lost:
+            self._tell("lost", _cost(event.lost), lost=event.lost)
+        if event.stuck:
+            diagnosis.explain_step(event.error, event.engine, event.stuck, self._options)
+        elif event.failure and isinstance(event.error, Exception):
+            # The error stays as it was, so this is the only sign that a smaller batch may have caused it.
+            other = f"Another error came while this batch of {event.batch.rows} was tried in pieces."
+            logger.warning(f"{self._trouble(event.failure)}. {other}")
+
+    def _is_news(self, *topic: object) -> bool:
+        is_news = (self._mode, topic) not in self._said
+        self._said.add((self._mode, topic))
+        return is_news
+
+    def _tell(self, kind: str, message: str, **details: Any) -> None:
+        tell(self.report, Event(kind, message, self._mode, self._epoch, self._step, **details))
+
+    def _trouble(self, failure: Kind | None) -> str:
+        place = "GPU" if backends.active().devices.has_accelerator() and failure != "host" else "host"
+        what = {
+            None: f"Not enough {place} memory",
+            "size_limit": "A tensor is too large to index",
+            "maybe": "A compute library failed, perhaps for want of memory,",
+        }.get(failure, f"Out of {place} memory")
+        return f"{what} at {'' if self._epoch is None else f'epoch {self._epoch + 1}, '}step {self._step + 1}"
+
+    def _warn_of_batch_norm(self, model: Any, rows: int) -> None:
+        if rows < _FEW_FOR_BATCH_NORM and anatomy.batch_norms(model) and self._is_news("batch_norm"):
+            self._tell(
+                "batch_norm",
+                f"BatchNorm now sees fewer than {_FEW_FOR_BATCH_NORM} samples at a time, which can hurt accuracy. "
+                "GroupNormalization does not depend on the batch size.",
+            )
+
+
+def _cost(lost: int) -> str:
+    if not lost:
+        return "No progress was lost."
+    return f"The weights went back to the latest snapshot: {lost} batch{'es' * (lost > 1)} lost."

@@ -1,0 +1,1 @@
+"""Take back what a step has written."""

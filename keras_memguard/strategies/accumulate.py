@@ -1,0 +1,77 @@
+"""on_oom="accumulate": the pieces' gradients add up to one update, at the user's rate."""
+
+import functools
+from typing import Any
+
+from keras_memguard.backends import Batch, Body, Engine
+from keras_memguard.core import Options
+from keras_memguard.core.coupling import Coupling, Tie
+from keras_memguard.keras_internals import anatomy, losses, updates
+from keras_memguard.strategies.evaluate import Evaluate
+from keras_memguard.strategies.plan import Plan
+
+
+class Accumulate(Evaluate):
+    kind = "accumulate"
+
+    def __init__(self, engine: Engine, options: Options) -> None:
+        self.check(engine.model)
+        super().__init__(engine, options)
+
+    @staticmethod
+    def check(model: Any) -> None:
+        if anatomy.overrides(model, "train_step"):
+            reason = "the model has a `train_step` of its own, which may use its gradients in any way"
+        elif name := losses.mixing_rows(model):
+            reason = f"the loss '{name}' mixes the samples of a batch, so its pieces do not add up"
+        elif any(variable.overwrite_with_gradient for variable in model.trainable_variables):
+            reason = "float8 training keeps its scales in gradients, which do not add up"
+        else:
+            return
+        raise ValueError(f'Cannot use `on_oom="accumulate"`: {reason}. Use `on_oom="halve"` instead.')
+
+    def describe(self, plan: Plan, processes: int) -> str:
+        return f"batches of {plan.full * processes} are now computed in pieces of {plan.size * processes}"
+
+    @functools.cached_property
+    def _batch_norms(self) -> list[Any]:
+        return anatomy.batch_norms(self.engine.model)
+
+    def _piece(self, data: Any, args: dict[str, Any]) -> tuple[Any, list[Any]]:
+        share = losses.rows_of(data) / args["whole"]
+        with (
+            updates.slowed(self._batch_norms, share),
+            updates.gradients_kept(self.engine.model.optimizer, share) as gradients,
+        ):
+            return self.engine.step(data), gradients
+
+    def _apply(self, data: Any, gradients: list[Any]) -> tuple[Any, list[Any]]:
+        self.engine.apply(gradients)
+        return {}, []
+
+    def _run_piece(
+        self, piece: Batch, body: Body, args: dict[str, Any], totals: list[Any]
+    ) -> tuple[Any, list[Any]]:
+        return self.engine.add_gradients(piece, body, args, totals)
+
+    def run(self, batch: Batch, plan: Plan) -> Any:
+        logs, totals = self.run_pieces(batch, plan)
+        if totals:
+            self.engine.run(None, self._apply, totals)
+        return logs
+
+    def extra_bytes(self) -> int:
+        return anatomy.nbytes(self.engine.model.trainable_variables)
+
+    def refusal(self, coupling: Coupling) -> str | None:
+        if coupling.tie == Tie.SIZE or coupling.is_own_sum:
+            return f'{coupling}. Its pieces cannot be accumulated, but `on_oom="halve"` can train on them'
+        return super().refusal(coupling)
+
+    def caveats(self, coupling: Coupling) -> list[str]:
+        found = super().caveats(coupling)
+        if self._batch_norms:
+            found.append("BatchNorm normalizes each piece by its own statistics")
+        if anatomy.is_random(self.engine.model):
+            found.append("Dropout and other random layers draw different masks")
+        return found
