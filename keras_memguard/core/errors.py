@@ -40,12 +40,14 @@ _RULES: tuple[tuple[Kind | None, str], ...] = (
         "host",
         r"cpuallocator|\bbad_alloc\b|^bad allocation$|unable to allocate [\d.]+ \w+ for an array"
         r"|cannot allocate memory|by allocator (mkl)?cpu|\bmemoryerror\b"
-        r"|paging file is too small|out of (host|system|cpu) memory|error_out_of_host_memory",
+        r"|paging file is too small|out of (host|system|cpu) memory|error_out_of_host_memory"
+        r"|can't start new thread",  # Its stack did not fit.
     ),
     (
         "device",
         r"\bout of ((device|gpu|video|cuda) )?memory\b|(status|error)_out_of_(device_)?memory"
-        r"|errormemoryallocation|erroroutofmemory|\boom when allocating"
+        r"|errormemoryallocation|erroroutofmemory|\boom when allocating|attempting to reserve [\d.]+ ?[kmgt]"
+        r"|(nvml_success == r|!handles_\.at\(i\)) internal assert failed at \S*cudacachingallocator"
         r"|\b(not enough|insufficient)( (free|device|gpu|video|cuda)){0,2} memory\b"
         rf"|\b(error allocating|(failed to|could not|couldn't|cannot|can't|unable to) allocate)\b{_MEMORY}",
     ),
@@ -57,7 +59,7 @@ _RULES: tuple[tuple[Kind | None, str], ...] = (
         r"|(create|initialize) (cudnn|cublas|blas|dnn)\b|without (blas|dnn) support|dnn library is not found"
         r"|fail(ed)? to find the dnn|cudnn (\w+ )?launch failure|failed to call (thenrnn|dornn)"
         r"|unable to find an engine|[xy]nnpack operation failed|could not create a primitive(?! desc)"
-        r"|device_lost|error_out_of_resources",
+        r"|device_lost|error_out_of_resources|autotuning failed(?s:.*)no valid config",
     ),
 )
 _FILE_WORK = r"save|restore|write|summary|tempstate|tfrecord|\bfile\b"

@@ -21,12 +21,16 @@ MESSAGES = {
         "cuMemAlloc failed: CUDA_ERROR_OUT_OF_MEMORY",
         "Error allocating 4096 bytes of device memory (CNMEM_STATUS_OUT_OF_MEMORY).",
         "Failed to determine best cudnn convolution algorithm: Out of memory while trying to allocate 9 bytes",
+        'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":9, please report a bug',
+        '!handles_.at(i) INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":9, please report a bug',
+        "RESOURCE_EXHAUSTED: Error loading program: Attempting to reserve 900.5M at the bottom of memory.",
     ],
     "transfer": ["Failed copying input tensor to GPU:0 in order to run Cast: Dst tensor is not initialized."],
     "host": [
         "OOM when allocating tensor with shape[9,9] and type float on /device:CPU:0 by allocator mklcpu",
         "DefaultCPUAllocator: can't allocate memory: you tried to allocate 99 bytes.",
         "std::bad_alloc",
+        "can't start new thread",
     ],
     "size_limit": [
         "Cannot create a tensor proto whose content is larger than 2GB.",
@@ -41,6 +45,7 @@ MESSAGES = {
         "cuDNN error: CUDNN_STATUS_NOT_INITIALIZED",
         "CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
         "Blas xGEMV launch failed",
+        "Autotuning failed for HLO: %fusion = f32[8,8] fusion(a, b)\nwith error: NOT_FOUND: No valid config found!",
     ],
     None: [
         "checkpoint.tmp; No space left on device",
@@ -50,6 +55,7 @@ MESSAGES = {
         "libgomp.so.1: cannot allocate memory in static TLS block",
         "CUDA error: an illegal memory access was encountered",
         'Detected at node\n  File "/home/a/out of memory/oom.py", line 3\nIncompatible shapes: [2] vs. [3]',
+        'ptr != nullptr INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":9',
         "There is no room in the zoom layer",
         "keypoint_max must be below 17",
         "The shape of keypoint_max is wrong",
