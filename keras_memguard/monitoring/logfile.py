@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 VERSION = 1
-_REQUIRED = ("run", "epoch", "finished", "host_mem_mb", "host_peak_mb")
+_REQUIRED = {"run", "epoch", "finished", "host_mem_mb", "host_peak_mb"}
+_OF_A_CARD = {"index", "name", "reserved_mb", "others_mb", "total_mb"}
+_MOST = 1e15  # No count or figure comes near this.
 
 
 class Log(NamedTuple):
     runs: list[list[dict[str, Any]]]  # The rows of each `fit`, oldest first.
     torn: int  # Lines that could not be read.
+    newer: int  # Lines in a format that this release does not know.
 
 
 def start(path: Path) -> None:
@@ -29,23 +32,49 @@ def append(path: Path, row: dict[str, Any]) -> None:
 
 
 def read(path: Path) -> Log:
+    """A line that cannot be used costs only itself."""
     runs: dict[str, list[dict[str, Any]]] = {}
-    torn = 0
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+    torn = newer = 0
+    for line in filter(bytes.strip, path.read_bytes().splitlines()):
         try:
             row = json.loads(line)
-        except ValueError:
-            torn += bool(line.strip())
-            continue
-        version = row.get("version") if isinstance(row, dict) else None
-        if isinstance(version, int) and version > VERSION:
-            raise ValueError(f"{path}, line {number}: format version {version} needs a newer keras_memguard.")
-        if version != VERSION or not all(key in row for key in _REQUIRED):
-            raise ValueError(f"{path}, line {number}: this is not a row of a memory log.")
-        runs.setdefault(row["run"], []).append(row)
+        except ValueError, RecursionError:
+            row = None
+        if _is_row(row):
+            runs.setdefault(row["run"], []).append(row)
+        elif isinstance(row, dict) and _is_count(row.get("version")) and row["version"] > VERSION:
+            newer += 1
+        else:
+            torn += 1
     if not runs:
-        raise ValueError(f"{path} has no rows of a memory log.")
-    return Log(list(runs.values()), torn)
+        raise ValueError(
+            f"{path} needs a newer keras_memguard." if newer else f"{path} has no rows of a memory log."
+        )
+    return Log(list(runs.values()), torn, newer)
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < _MOST
+
+
+def _has_figures(record: Any, required: set[str]) -> bool:
+    """Whether it has these keys, and each figure is a number or null."""
+    if not isinstance(record, dict) or not required <= record.keys():
+        return False
+    figures = (value for key, value in record.items() if key.endswith("_mb") and value is not None)
+    return all(type(value) in (int, float) and abs(value) < _MOST for value in figures)
+
+
+def _is_row(row: Any) -> bool:
+    return (
+        _has_figures(row, _REQUIRED)
+        and row.get("version") == VERSION
+        and (isinstance(row["run"], str) and row["run"].isprintable())
+        and isinstance(row["finished"], bool)
+        and (_is_count(row["epoch"]) and _is_count(row.get("epochs") or 0))
+        and isinstance(cards := row.get("nvml") or [], list)
+        and all(_has_figures(card, _OF_A_CARD) for card in cards)
+    )
 
 
 def by_epoch(run: list[dict[str, Any]]) -> list[dict[str, Any]]:
