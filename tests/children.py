@@ -98,6 +98,7 @@ def warm_up():
 def return_freed_memory():
     """Make glibc give large blocks back at once, so that a cap means the same on every run."""
     ctypes.CDLL(None).mallopt(-3, 128 * 1024)  # M_MMAP_THRESHOLD
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(128 * 1024)  # As if it had been set at the start.
 
 
 def limit_data(megabytes):
@@ -118,6 +119,13 @@ def blind(until=()):
 
     budget = foresight.budget
     foresight.budget = lambda memory_limit: budget(memory_limit) if until else None
+
+
+def unwatched():
+    """Keep the guard from seeing between two steps that memory has been taken, so that a step fails for real."""
+    from keras_memguard.planning.watch import Watch
+
+    Watch.still_has = lambda *_: True
 
 
 def count_failures():

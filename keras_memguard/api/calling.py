@@ -1,6 +1,7 @@
 """Make one guarded call to `fit`, `evaluate` or `predict`, and leave nothing behind."""
 
 import contextlib
+import functools
 import inspect
 import threading
 import weakref
@@ -17,14 +18,16 @@ from keras_memguard.core.errors import is_lost_peer
 from keras_memguard.data import streaming
 from keras_memguard.data.collector import Collector
 from keras_memguard.data.sequence import ArraySequence
-from keras_memguard.keras_internals import anatomy, feed
+from keras_memguard.keras_internals import anatomy, feed, trainers
 from keras_memguard.keras_internals.hooks import Hook, patched
 from keras_memguard.memory.tracebacks import let_go
 from keras_memguard.monitoring import release
+from keras_memguard.planning.budget import room_to_read
 from keras_memguard.reporting import diagnosis
 from keras_memguard.reporting.narration import tell
 from keras_memguard.reporting.report import Event, Report
-from keras_memguard.step.session import Job, check_job
+from keras_memguard.step.job import Job
+from keras_memguard.step.session import check_job
 
 _METHODS = {"train": "fit", "test": "evaluate", "predict": "predict"}
 _TURNS: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDictionary()  # By model.
@@ -76,7 +79,8 @@ class Call:
 
     def stream(self, mode: Mode, sequence: ArraySequence, padded: bool = False) -> None:
         """Put a feed in the place of this mode's arrays."""
-        source = self._feeds[mode] = streaming.make_feed(sequence, dealt=mode != "predict", padded=padded)
+        room = functools.partial(room_to_read, self.options.memory_limit)
+        source = self._feeds[mode] = streaming.make_feed(sequence, room, dealt=mode != "predict", padded=padded)
         if mode == "train":
             self.report = Report(sequence.batch_size, streamed=True)
         if mode == self.mode:
@@ -88,7 +92,10 @@ class Call:
 
     def run(self, collector: Collector | None = None, **methods: Callable[..., Any]) -> Any:
         """`methods` stand in for the model's own meanwhile."""
-        backend, job = backends.active(), Job(self.options, self._feeds, collector)
+        backend, job = (
+            backends.active(),
+            Job(self.options, feed.loaders_among(self.arguments), self._feeds, collector),
+        )
         methods[f"make_{self.mode}_function"] = self._make_function
         with self.turn():
             try:
@@ -99,7 +106,7 @@ class Call:
                 backend.processes.leave()
                 if isinstance(error, Exception) and not diagnosis.is_explained(error):
                     if classify(error):
-                        diagnosis.explain_outside(error, self.model, self.options, job.started.is_set())
+                        diagnosis.explain_outside(error, self.model, self.mode, job)
                     elif backend.processes.count() > 1 and is_lost_peer(error):
                         diagnosis.explain_lost_peer(error)
                 raise
@@ -117,9 +124,11 @@ class Call:
 
     def _arrays_on_host(self) -> contextlib.AbstractContextManager[None]:
         """Keras copies validation arrays only after an epoch, when it is too late to start again."""
-        unstreamed = "test" not in self._feeds and self.mode == "train"
-        validates = feed.are_arrays(self.arguments.get("validation_data") or self.arguments.get("x"))
-        wanted = unstreamed and validates and any(map(self.arguments.get, ("validation_data", "validation_split")))
+        get = self.arguments.get
+        validation = (
+            get("x") if get("validation_data") is None and get("validation_split") else get("validation_data")
+        )
+        wanted = "test" not in self._feeds and validation is not None and feed.are_arrays(validation)
         return feed.arrays_kept(backends.active().devices.on_host) if wanted else contextlib.nullcontext()
 
     def _with_data_that_fits(self, job: Job) -> Any:
@@ -156,7 +165,7 @@ class Call:
             for closing in parts:
                 stack.callback(closing.close)
             hooks = [Hook(self.model, name, method) for name, method in methods.items()]
-            for hook in hooks + backends.active().hooks_before(self.model):
+            for hook in [*hooks, trainers.build_hook(self.model)]:
                 stack.callback(hook.remove)
             stack.enter_context(patched(self._guard, given=(job, self.report)))
             if isinstance(given, keras.callbacks.CallbackList):

@@ -173,7 +173,7 @@ def _asked(memory_limit: int | None) -> Budget | None:
 
 
 def _room(limit: Budget | None) -> float:
-    return min(limit.room, limit.free) if limit else math.inf
+    return min(limit.room, limit.usable) if limit else math.inf
 
 
 def _unmeasured(model: Any, size: int, memory_limit: int | None) -> Estimate:

@@ -6,14 +6,13 @@ from keras_memguard import backends
 from keras_memguard.api.options import check_options
 from keras_memguard.core import Mode
 from keras_memguard.keras_internals.callback import Watcher
-from keras_memguard.memory import host
-from keras_memguard.monitoring.leaks import Leak
+from keras_memguard.keras_internals.feed import loaders_among
+from keras_memguard.keras_internals.keras_call import arguments
 from keras_memguard.monitoring.monitor import Monitor
-from keras_memguard.planning.budget import HOST
-from keras_memguard.reporting import diagnosis
 from keras_memguard.reporting.narration import Narrator, tell
 from keras_memguard.reporting.report import Event, Report
-from keras_memguard.step.session import Job, Session
+from keras_memguard.step.job import Job
+from keras_memguard.step.session import Session
 
 
 class MemoryGuard(Watcher):
@@ -61,13 +60,12 @@ class MemoryGuard(Watcher):
         self._narrator: Narrator | None = None
         self._monitor: Monitor | None = None
         self._leaking = False
-        self._fatal: Leak | None = None
 
     def _begin(self, mode: Mode) -> None:
         if self._session is None or mode == "train" or not self._session.call.is_running():
             self.close()
-            job, report = self.given or (Job(self.options), Report())
-            self._narrator = Narrator(report, self.options)
+            job, report = self.given or (Job(self.options, loaders_among(arguments())), Report())
+            self._narrator = Narrator(report, job)
             session = self._session = Session(self.watched, job, mode, self.epochs, self._narrator)
             session.open()
             if mode == "train":
@@ -89,7 +87,7 @@ class MemoryGuard(Watcher):
             self._session.close()
         if self._monitor:
             self._monitor.stop()
-        self._session = self._narrator = self._monitor = self._fatal = None
+        self._session = self._narrator = self._monitor = None
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._begin("train")
@@ -97,29 +95,23 @@ class MemoryGuard(Watcher):
             self.watched.history.memguard = self.report
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if self._fatal:  # Only now, so that the last epoch's checkpoints have been written.
-            error = MemoryError(f"Stopped before epoch {epoch + 1}, which would not fit. {self._fatal}")
-            diagnosis.explain_leak(error, self.watched)
-            self.close()
-            raise error
         if self._session and self._narrator:
             self._session.begin_pass("train")
             self._narrator.begin_epoch(epoch)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         monitor, epochs = self._monitor, self.epochs
-        if monitor is None:
+        if monitor is None or self._session is None:
             return
+        self._session.end_epoch()
         self.report.memory.append(monitor.row(epoch, finished=True))
         self._leaking = self._leaking or monitor.leak(epoch, epochs) is not None
         if self._leaking:  # It may only be garbage that Python has not got round to.
             backends.active().devices.collect()
             monitor.reread()
-        if self._leaking and (leak := monitor.leak(epoch, epochs)):
-            if not any(event.kind == "leak" for event in self.report.events):
-                tell(self.report, Event("leak", str(leak), "train", epoch))
-            if leak.place == HOST and leak.next_fails and not host.can_swap(leak.rate):
-                self._fatal = leak
+        is_news = self._leaking and not any(event.kind == "leak" for event in self.report.events)
+        if is_news and (leak := monitor.leak(epoch, epochs)):
+            tell(self.report, Event("leak", str(leak), "train", epoch))
 
     def on_train_end(self, logs: Any = None) -> None:
         self._end("train")

@@ -12,6 +12,7 @@ from keras_memguard.data import streaming
 from keras_memguard.data.collector import Collector, OutputRelay
 from keras_memguard.data.sequence import ArraySequence
 from keras_memguard.keras_internals import anatomy, keras_call
+from keras_memguard.planning.budget import room_to_gather
 from keras_memguard.step.widening import widest_batch
 
 
@@ -87,7 +88,7 @@ def predict(model: keras.Model, *args: Any, out: Any = None, **kwargs: Any) -> A
             widened, sequence.batch_size = wide > sequence.batch_size, wide
         rows = len(sequence.rows[: steps and steps * sequence.batch_size])
         call.stream("predict", sequence, padded=widened)
-    collector = Collector(out, rows, padded=widened)
+    collector = Collector(out, rows, widened, functools.partial(room_to_gather, call.options.memory_limit))
     if call.callbacks:
         call.callbacks.insert(0, OutputRelay(collector))
     call.run(collector)

@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from keras_memguard.backends.engine import COMPILED, Engine
 from keras_memguard.keras_internals import scopes
 from keras_memguard.keras_internals.feed import Feed
 from keras_memguard.keras_internals.hooks import Hook
-from keras_memguard.memory import host
+from keras_memguard.memory import heap
 
 
 class Device(NamedTuple):
@@ -48,13 +50,13 @@ class Devices(ABC):
         return 0
 
     def reserves_double(self) -> bool:
-        """Whether steps on a CPU can reserve twice the memory that they touch, which an rlimit counts."""
+        """Whether the allocator on a CPU can reserve twice the memory that it touches, which an rlimit counts."""
         return False
 
     def collect(self) -> None:
         """Free garbage and allocator caches, and nothing that is costly to make again."""
         gc.collect()
-        host.trim()
+        heap.trim()
 
     def hoarders(self, objects: Sequence[Any]) -> int:
         """The bytes that datasets among `objects` keep as whole tensors."""
@@ -100,16 +102,16 @@ class Backend:
         """What Keras's trainer iterates over to get the feed's batches."""
         return feed.tickets()
 
+    def repeated(self, row: Any, count: int) -> Any:
+        """An array of one row as the model would get `count` of it, in no more memory."""
+        return np.broadcast_to(row, (count, *row.shape[1:]))
+
     def drop_caches(self) -> None:
         """Forget compiled steps, and whatever else keeps dead models alive."""
         COMPILED.clear()
 
     def hooks(self, model: Any) -> list[Hook]:
         """Whatever else the model needs while it is guarded."""
-        return []
-
-    def hooks_before(self, model: Any) -> list[Hook]:
-        """What the model needs before Keras first calls a callback."""
         return []
 
     def keeping_scopes(self) -> AbstractContextManager[Any]:

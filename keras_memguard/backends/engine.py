@@ -12,11 +12,11 @@ import keras
 import numpy as np
 
 from keras_memguard.backends.probes import Probes
-from keras_memguard.backends.tensors import Batch, Tensors
+from keras_memguard.backends.tensors import Batch, Tensors, UnreadBatch
 from keras_memguard.backends.variables import Variables
 from keras_memguard.core import Cuts, Mode
 from keras_memguard.keras_internals import anatomy
-from keras_memguard.keras_internals.feed import Shared
+from keras_memguard.keras_internals.feed import Shared, Unread
 
 # A step of our own, as `body(data, args)`. It reads and writes Keras variables like eager code,
 # calls `Engine.step` for the model's step, and is compiled as the model's step would be.
@@ -64,9 +64,8 @@ class Engine(ABC):
         return contextlib.nullcontext()
 
     def batch(self, data: Any) -> Batch:
-        return (
-            Batch(data.data, self.tensors, shared=True) if isinstance(data, Shared) else Batch(data, self.tensors)
-        )
+        content, shared = (data.data, True) if isinstance(data, Shared) else (data, False)
+        return (UnreadBatch if isinstance(content, Unread) else Batch)(content, self.tensors, shared)
 
     def parts(self, batch: Batch, cuts: Cuts) -> Iterator[Batch]:
         """The pieces of a batch whose results are added up: each sample keeps its replica."""
@@ -96,6 +95,10 @@ class Engine(ABC):
         """Trace or build, so that every variable that can be made ahead of the first step exists."""
         if not all(layer.built for layer in anatomy.layers(self.model)):
             self.probes.footprint(batch)
+
+    def forget(self, shapes: tuple[tuple[int, ...], ...]) -> None:
+        """Free the step that was compiled for batches of these shapes."""
+        return None
 
     @abstractmethod
     def run(self, batch: Batch | None, body: Body | None = None, args: Any = None) -> Any:

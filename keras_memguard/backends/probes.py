@@ -15,7 +15,7 @@ from keras_memguard.keras_internals import anatomy, reach, trainers
 from keras_memguard.keras_internals.python_state import PythonState
 
 if TYPE_CHECKING:
-    from keras_memguard.backends.engine import Engine
+    from keras_memguard.backends.engine import Body, Engine
 
 _ELEMENT_BYTES = 4
 _UNKNOWN_GROWTH = 1000  # Taken for activations against inputs where there is no forward pass to count, as in a GAN.
@@ -50,7 +50,7 @@ class Probes[E: Engine](ABC):
         with PythonState(model).unchanged():
             trainers.compute_output_spec(lambda x: run_stateless(model, x, variables.values()), inputs)
 
-    def analysis(self, batch: Batch) -> int:
+    def analysis(self, batch: Batch, body: Body | None = None) -> int:
         """What the compiler plans to add to the memory in use, if the engine `has_analysis`."""
         raise NotImplementedError
 

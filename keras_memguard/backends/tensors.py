@@ -1,11 +1,16 @@
 """A framework's arrays, and the batches that are made of them."""
 
+import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import keras
 import numpy as np
+
+from keras_memguard.keras_internals import anatomy
+from keras_memguard.keras_internals.feed import Unread
 
 
 class Tensors:
@@ -55,7 +60,7 @@ class Tensors:
 class Batch:
     """The data of one step. If it is `shared`, every replica has all of its rows."""
 
-    __slots__ = ("data", "leaves", "rows", "shapes", "shared", "tensors")
+    unread_bytes = 0  # What reading it is still to take.
 
     def __init__(self, data: Any, tensors: Tensors, shared: bool = False) -> None:
         self.data, self.tensors, self.shared = data, tensors, shared
@@ -73,9 +78,22 @@ class Batch:
         return sum(map(math.prod, self.shapes))
 
     @property
+    def nbytes(self) -> int:
+        """As if every array were dense."""
+        leaves = [leaf for leaf in keras.tree.flatten(self.layout) if leaf is not None]
+        widths = [anatomy.itemsize(keras.backend.standardize_dtype(getattr(x, "dtype", "int8"))) for x in leaves]
+        return sum(math.prod(shape) * width for shape, width in zip(self.shapes, widths, strict=True))
+
+    @property
     def target_shapes(self) -> list[tuple[int, ...]]:
-        targets = keras.tree.flatten(keras.utils.unpack_x_y_sample_weight(self.data)[1])
-        return [self.tensors.shape(leaf) for leaf in targets if leaf is not None]
+        x, y, _ = keras.utils.unpack_x_y_sample_weight(self.layout)
+        inputs, targets = (sum(leaf is not None for leaf in keras.tree.flatten(part)) for part in (x, y))
+        return list(self.shapes[inputs : inputs + targets])
+
+    @property
+    def layout(self) -> Any:
+        """Data that is nested like this, with the same types and sizes of sample."""
+        return self.data
 
     def map(self, function: Callable[[Any], Any]) -> Batch:
         leaves = [None if leaf is None else function(leaf) for leaf in self.leaves]
@@ -95,3 +113,38 @@ class Batch:
             return tensors.join([tensors.slice(whole, i, i + 1) for i in index.tolist()])
 
         return self.map(rows)
+
+
+class UnreadBatch(Batch):
+    """Its rows are read when they are first used, so that one piece is in memory at a time."""
+
+    def __init__(self, source: Unread, tensors: Tensors, shared: bool = False) -> None:
+        one = Batch(source.one, tensors)
+        self._source, self.tensors, self.shared, self.rows = source, tensors, shared, len(source.rows)
+        self.shapes = tuple((self.rows, *shape[1:]) for shape in one.shapes)
+        self.unread_bytes = self.rows * dense_bytes(source.one)
+
+    @functools.cached_property
+    def data(self) -> Any:
+        return self._source.read(self._source.rows)
+
+    @functools.cached_property
+    def leaves(self) -> Any:
+        return keras.tree.flatten(self.data)
+
+    @property
+    def layout(self) -> Any:
+        return self._source.one
+
+    def cut(self, start: int, stop: int) -> Batch:
+        return self._with_rows(self._source.rows[start:stop])
+
+    def select(self, index: Any) -> Batch:
+        return self._with_rows(np.asarray(self._source.rows)[index])
+
+    def _with_rows(self, rows: Any) -> Batch:
+        return UnreadBatch(replace(self._source, rows=rows), self.tensors, self.shared)
+
+
+def dense_bytes(data: Any) -> int:
+    return sum(leaf.nbytes for leaf in keras.tree.flatten(data) if isinstance(leaf, np.ndarray))

@@ -42,7 +42,7 @@ def reader(array: Any) -> Reader:
 
 
 def _fed_dtype(dtype: Any) -> Any:
-    is_float = dtype.kind == "f" or dtype.name == "bfloat16"
+    is_float = dtype.kind == "f" or dtype.name.startswith(("float", "bfloat"))
     return np.dtype(keras.config.floatx()) if is_float else dtype.newbyteorder("=")
 
 
@@ -62,7 +62,7 @@ def _gather_in_order(array: Any, index: Index, dtype: Any) -> Any:
     """For a file: read front to back, and keep few of its pages in this process."""
     if isinstance(index, slice):
         rows = _gather(array, index, dtype)
-        _unmap(array, index.start, index.stop)
+        unmap(array, index.start, index.stop)
         return rows
     rows = np.empty((len(index), *array.shape[1:]), dtype)
     order = np.argsort(index)
@@ -74,7 +74,7 @@ def _gather_in_order(array: Any, index: Index, dtype: Any) -> Any:
         else:  # HDF5 is also slow to select scattered rows at once.
             for place, row in zip(places, wanted, strict=True):
                 rows[place] = array[row]
-        _unmap(array, int(wanted[0]), int(wanted[-1]) + 1)
+        unmap(array, int(wanted[0]), int(wanted[-1]) + 1)
     return rows
 
 
@@ -86,7 +86,7 @@ def _mapping(array: Any) -> Any:
     return array.base if shared and array.nbytes > _SMALL_FILE else None
 
 
-def _unmap(array: Any, start: int, stop: int) -> None:
+def unmap(array: Any, start: int, stop: int) -> None:
     """The pages stay in the system's file cache, but no longer count as this process's memory."""
     if (mapping := _mapping(array)) is not None and stop > start:
         base = np.frombuffer(mapping, "uint8").ctypes.data

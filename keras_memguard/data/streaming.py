@@ -2,9 +2,10 @@
 
 import copy
 import functools
+import itertools
 import math
 import random
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -12,13 +13,16 @@ import keras
 import numpy as np
 
 from keras_memguard import backends
+from keras_memguard.backends.tensors import dense_bytes
 from keras_memguard.core import MIB
-from keras_memguard.data.rows import Index
 from keras_memguard.data.sequence import ArraySequence
 from keras_memguard.keras_internals import feed
-from keras_memguard.keras_internals.feed import Feed, Shared
+from keras_memguard.keras_internals.feed import Feed, Shared, Unread
+from keras_memguard.memory.threads import small_stack
+from keras_memguard.memory.tracebacks import shortage_from
 
 _BLOCK = MIB  # Small batches are read this much at a time.
+_AHEAD_SHARE = 1 / 16  # Of the free memory, for the batch that is read ahead.
 
 
 def as_sequence(
@@ -58,14 +62,17 @@ def split_rows(count: int, validation_split: float) -> tuple[range, range] | Non
 
 
 class _Block(NamedTuple):
-    rows: Index
+    """Rows that are read together: a batch, or several small ones."""
+
+    rows: Any  # A range or an array.
     shared: bool = False
 
 
-def make_feed(sequence: ArraySequence, dealt: bool = True, padded: bool = False) -> Feed:
+def make_feed(sequence: ArraySequence, room: Callable[[], float], dealt: bool = True, padded: bool = False) -> Feed:
     """With several processes, each reads its own rows of every batch, unless they are not `dealt`.
 
     A `padded` last batch is filled up with copies of its last row, which saves compiling for its size.
+    `room` gives the bytes that are free for reading.
     """
     backend = backends.active()
     rank, processes = backend.processes.rank(), backend.processes.count()
@@ -86,14 +93,38 @@ def make_feed(sequence: ArraySequence, dealt: bool = True, padded: bool = False)
         odd = last % replicas if backend.processes.needs_even_shards or last < replicas else 0
         blocks = functools.partial(_shares, sequence, rank, processes, odd if dealt else None)
         count = len(sequence) + (dealt and 0 < odd < last)
-    first = sequence.read(slice(sequence.rows.start, sequence.rows.start + min(size, rows)))
-    return Feed(lambda: _batches(sequence, blocks()), count, first, backend.as_dataset)
+    one = _read(sequence, sequence.rows[:1])
+
+    def batches() -> Generator[Any]:
+        size_in_bytes = dense_bytes(one) * min(size, rows)
+        return _batches(sequence, blocks(), one, size_in_bytes <= _BLOCK or size_in_bytes <= room() * _AHEAD_SHARE)
+
+    return Feed(batches, count, _stand_in(sequence, one), backend.as_dataset)
+
+
+def _stand_in(sequence: ArraySequence, one: Any) -> Any:
+    """For Keras to build from: the shapes of the first batch, in the memory of `one` row if it is dense."""
+    rows = sequence.rows[: sequence.batch_size]
+    if not all(leaf is None or isinstance(leaf, np.ndarray) for leaf in keras.tree.flatten(one)):
+        return _read(sequence, rows)
+    return keras.tree.map_structure(
+        lambda row: row if row is None else backends.active().repeated(row, len(rows)), one
+    )
+
+
+def _read(sequence: ArraySequence, rows: Any) -> Any:
+    return sequence.read(slice(rows.start, rows.stop) if isinstance(rows, range) else rows)
+
+
+def _numbers(sequence: ArraySequence, start: int, stop: int) -> Any:
+    index = sequence.index(start, stop)
+    return range(index.start, index.stop) if isinstance(index, slice) else index
 
 
 def _spans(sequence: ArraySequence, span: int, to_pad: int) -> Iterator[_Block]:
     whole = len(sequence.rows) - to_pad
     for start in range(0, whole, span):
-        yield _Block(sequence.index(start, min(start + span, whole)))
+        yield _Block(_numbers(sequence, start, min(start + span, whole)))
     if to_pad:
         yield _Block(np.pad(sequence.rows[whole:], (0, sequence.batch_size - to_pad), "edge"))
 
@@ -105,8 +136,7 @@ def _shares(sequence: ArraySequence, rank: int, processes: int, odd: int | None)
     """
     rows = len(sequence.rows)
     for start in range(0, rows, sequence.batch_size):
-        index = sequence.index(start, start + sequence.batch_size)
-        index = np.arange(index.start, index.stop) if isinstance(index, slice) else index
+        index = np.asarray(_numbers(sequence, start, start + sequence.batch_size))
         even = 0 if odd is None else len(index) - odd * (start + len(index) == rows)
         if even:
             yield _Block(index[rank:even:processes])
@@ -114,21 +144,44 @@ def _shares(sequence: ArraySequence, rank: int, processes: int, odd: int | None)
             yield _Block(index[even:], shared=True)
 
 
-def _batches(sequence: ArraySequence, blocks: Iterator[_Block]) -> Generator[Any]:
-    """One pass over the data. A thread reads each block while the one before is in use."""
+def _batches(sequence: ArraySequence, blocks: Iterator[_Block], one: Any, ahead: bool) -> Generator[Any]:
+    """One pass over the data. What there is no room to read `ahead` is left for the step to read."""
     sequence.on_epoch_end()
+    read, size = functools.partial(_read, sequence), sequence.batch_size
+    for block, data in _read_ahead(read, blocks) if ahead else zip(blocks, itertools.repeat(None)):
+        if data is not None:
+            yield from _slices(data, block, size)
+            continue
+        for start in range(0, len(block.rows), size):
+            unread = Unread(read, block.rows[start : start + size], one)
+            yield Shared(unread) if block.shared else unread
+
+
+def _read_ahead(read: Callable[[Any], Any], blocks: Iterator[_Block]) -> Iterator[tuple[_Block, Any]]:
+    """Each block with its data, or None if memory ran out. A thread reads while the block before is in use."""
     with ThreadPoolExecutor(1, "keras_memguard") as pool:
         block = next(blocks)
-        data = sequence.read(block.rows)
+        data = _if_memory_allows(read, block.rows)
         for following in blocks:
-            coming = pool.submit(sequence.read, following.rows)
-            yield from _slices(data, block, sequence.batch_size)
-            block, data = following, coming.result()
-        yield from _slices(data, block, sequence.batch_size)
+            with small_stack():
+                coming = data is not None and _if_memory_allows(
+                    pool.submit, _if_memory_allows, read, following.rows
+                )
+            yield block, data
+            block, data = following, coming.result() if coming else None
+        yield block, data
+
+
+def _if_memory_allows(function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except Exception as error:
+        shortage_from(error)
+    return None
 
 
 def _slices(data: Any, block: _Block, size: int) -> Iterator[Any]:
-    rows = block.rows.stop - block.rows.start if isinstance(block.rows, slice) else len(block.rows)
+    rows = len(block.rows)
     if rows <= size:
         yield Shared(data) if block.shared else data
         return

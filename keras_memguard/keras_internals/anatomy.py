@@ -118,10 +118,10 @@ def global_seed() -> list[Any]:
 
 
 def nbytes(variables: Iterable[Any]) -> int:
-    return sum(math.prod(v.shape) * _itemsize(v.dtype) for v in variables)
+    return sum(math.prod(v.shape) * itemsize(v.dtype) for v in variables)
 
 
-def _itemsize(dtype: str) -> int:
+def itemsize(dtype: str) -> int:
     return 8 if dtype == "string" else np.dtype(dtype).itemsize
 
 
@@ -142,7 +142,7 @@ def optimizer_bytes(model: Any) -> int:
     sizes = []
 
     def add_variable(shape: Any, initializer: Any = None, dtype: Any = None, **_: Any) -> None:
-        sizes.append(math.prod(shape) * _itemsize(dtype or keras.config.floatx()))
+        sizes.append(math.prod(shape) * itemsize(dtype or keras.config.floatx()))
 
     twin = type(found[0]).from_config({**found[0].get_config(), "learning_rate": 0.1})
     vars(twin)["add_variable"] = add_variable
@@ -233,8 +233,16 @@ def follows_flatten(layer: Any) -> bool:
 
 def output_bytes(layer: Any) -> int:
     """What a layer of a functional model puts out for one sample, as far as its shapes are known."""
-    outputs = [x for node in layer._inbound_nodes[-1:] for x in node.outputs if None not in x.shape[1:]]
-    return sum(math.prod(x.shape[1:]) * _itemsize(x.dtype) for x in outputs)
+    return _per_sample([x for node in layer._inbound_nodes[-1:] for x in node.outputs])
+
+
+def prediction_bytes(model: Any) -> int:
+    """Likewise for the whole model."""
+    return _per_sample([x for x in keras.tree.flatten(signature(model)[1]) if x is not None])
+
+
+def _per_sample(tensors: list[Any]) -> int:
+    return sum(math.prod(x.shape[1:]) * itemsize(x.dtype) for x in tensors if None not in x.shape[1:])
 
 
 def signature(model: Any) -> tuple[Any, Any]:

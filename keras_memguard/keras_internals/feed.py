@@ -2,8 +2,11 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Generator, Iterator
+import sys
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NamedTuple
 
 import keras
@@ -53,6 +56,36 @@ def first_batch(x: Any) -> Any:
         adapter.on_epoch_end()
 
 
+def loaders_among(arguments: Mapping[str, Any]) -> list[Any]:
+    """The datasets and generators among the arguments of a call."""
+    given = (arguments.get(name) for name in ("x", "validation_data"))
+    return [x for x in given if x is not None and not isinstance(x, Feed | tuple | list) and not are_arrays(x)]
+
+
+def is_loading(frame: FrameType) -> bool:
+    """Whether this frame is Keras's own way to a loader."""
+    return frame.f_globals.get("__name__", "").startswith(data_adapter_utils.__package__)
+
+
+def shuffle_buffers(loader: Any) -> Iterator[tuple[int, int | None]]:
+    """For each in a `tf.data` pipeline, the elements that it holds, and the bytes of one if they are known."""
+    for stage in _stages(loader):
+        # Slices of a tensor share its memory.
+        if type(stage).__name__ == "_ShuffleDataset" and not hasattr(source := stage._input_dataset, "_tensors"):
+            count = min(n for n in (int(stage._buffer_size), int(source.cardinality()), sys.maxsize) if n > 0)
+            specs = keras.tree.flatten(source.element_spec)
+            sizes = [spec.dtype.is_numeric and spec.shape.num_elements() for spec in specs]
+            known = sum(size * spec.dtype.size for size, spec in zip(sizes, specs, strict=True) if size)
+            yield count, known if all(sizes) else None
+
+
+def _stages(dataset: Any) -> Iterator[Any]:
+    stages = [dataset] if hasattr(dataset, "_functions") else []
+    for stage in stages:
+        yield stage
+        stages.extend(stage._inputs())
+
+
 def is_foreseeable(adapter: Any) -> bool:
     """Whether the batches to come have samples of one shape, and cannot depend on the steps before them."""
     if isinstance(adapter, TFDatasetAdapter):
@@ -65,14 +98,9 @@ def is_foreseeable(adapter: Any) -> bool:
 
 def _is_pure(dataset: Any) -> bool:
     """Whether no stage of a `tf.data` pipeline reads a variable or calls Python."""
-    stages = [dataset]
-    for stage in stages:
-        if len(stages) > _MOST_STAGES or not hasattr(stage, "_functions"):  # The latter has been distributed.
-            return False
-        if any(each.function.function_def.signature.is_stateful for each in stage._functions()):
-            return False
-        stages.extend(stage._inputs())
-    return True
+    stages = list(itertools.islice(_stages(dataset), _MOST_STAGES))  # None, if it has been distributed.
+    functions = (each.function for stage in stages for each in stage._functions())
+    return 0 < len(stages) < _MOST_STAGES and not any(x.function_def.signature.is_stateful for x in functions)
 
 
 @contextlib.contextmanager
@@ -114,13 +142,22 @@ class Shared(NamedTuple):
     data: Any
 
 
+@dataclass(frozen=True)
+class Unread:
+    """Stands in for a batch that there may be no memory to read whole."""
+
+    read: Callable[[Any], Any]
+    rows: Any  # Their numbers, as a range or an array.
+    one: Any  # The data of one row, for its shapes.
+
+
 class Feed(DataAdapter):
-    """What `fit` takes as `x`. `batches` starts one pass over the data, and `first` has no effect on it."""
+    """What `fit` takes as `x`. `batches` starts one pass over the data, and `first` has a batch's shapes."""
 
     def __init__(
         self, batches: Callable[[], Generator[Any]], count: int, first: Any, as_dataset: Callable[[Feed], Any]
     ) -> None:
-        self._batches, self._count, self._first, self._as_dataset = batches, count, first, as_dataset
+        self._batches, self._count, self.first, self._as_dataset = batches, count, first, as_dataset
         self._passes: list[Generator[Any]] = []
         self.running = False  # Until then, Keras only wants a batch to build the model from.
 
@@ -130,7 +167,7 @@ class Feed(DataAdapter):
 
     def __iter__(self) -> Iterator[Any]:
         if not self.running:
-            return iter([self._first])
+            return iter([self.first])
         self.close()
         self._passes.append(self._batches())
         return self._passes[-1]

@@ -1,6 +1,7 @@
 """What a callback is not told about the `fit`, `evaluate` or `predict` that is calling it."""
 
 import sys
+from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
@@ -40,6 +41,11 @@ class KerasCall:
                 return True
             self._ended, self._frame = True, None
         return not self._ended
+
+
+def arguments() -> Mapping[str, Any]:
+    """Those of the call, by name, among its other variables."""
+    return frame.f_locals if (frame := _calling_frame()) else {}
 
 
 def _unwatched_pass() -> tuple[int, Any] | None:

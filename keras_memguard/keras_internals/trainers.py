@@ -1,6 +1,7 @@
 """What the trainer of each back end keeps to itself."""
 
 import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Iterator
@@ -12,9 +13,11 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.stateless_scope import get_stateless_scope as get_stateless_scope
 from keras.src.trainers.data_adapters import data_adapter_utils
 
+from keras_memguard.core import classify
 from keras_memguard.keras_internals import anatomy
+from keras_memguard.keras_internals.feed import Feed
 from keras_memguard.keras_internals.hooks import Hook, patched
-from keras_memguard.memory.tracebacks import shortage_from
+from keras_memguard.memory.tracebacks import let_go
 
 _trainer = importlib.import_module(f"keras.src.backend.{keras.backend.backend()}.trainer")
 
@@ -109,20 +112,37 @@ def torch_alone(model: Any) -> Iterator[bool]:
         yield is_distributed
 
 
-def torch_build_hook(model: Any) -> Hook:
-    """If an operation has no "meta" version, Keras builds the model by running a whole batch, which may not fit."""
+def build_hook(model: Any) -> Hook:
+    """Keras builds the model from a whole batch, which may not fit."""
     build = model._symbolic_build
 
     def build_on_less(iterator: Any = None, data_batch: Any = None) -> None:
-        unbuilt = anatomy.Unbuilt(anatomy.optimizers(model))
-        try:
-            return build(iterator, data_batch)
-        except RuntimeError as error:
-            shortage_from(error)
-        unbuilt.restore()
-        if data_batch is None:
-            iterator.reset()
-            data_batch = next(iter(iterator))[-1][0]
-        build(data_batch=keras.tree.map_structure(lambda x: x if x is None else x[:2], data_batch))
+        if keras.backend.backend() == "torch" and data_batch is None:
+            _torch_build(model, build, iterator)
+        elif isinstance(getattr(iterator, "data_adapter", None), Feed):  # The iterator would copy it to the device.
+            build(data_batch=iterator.data_adapter.first)
+        else:
+            build(iterator, data_batch)
 
     return Hook(model, "_symbolic_build", build_on_less)
+
+
+def _torch_build(model: Any, build: Any, iterator: Any) -> None:
+    """If an operation has no "meta" version, Keras really runs the batch."""
+    first = functools.cache(lambda: next(iter(iterator))[-1][0])  # Each start of a loader draws a seed.
+
+    def top(rows: int | None) -> Iterator[Any]:
+        yield 0, 0, [keras.tree.map_structure(lambda x: x if rows is None or x is None else x[:rows], first())]
+
+    # A layer that is not built yet may keep something for each row, as a stateful one does.
+    sizes = (2, 1, None) if all(layer.built for layer in anatomy.layers(model)) else (None, 2, 1)
+    for rows in sizes:
+        unbuilt = anatomy.Unbuilt(anatomy.optimizers(model))
+        try:
+            return build(top(rows))
+        except Exception as error:
+            is_the_loaders = not first.cache_info().currsize
+            if rows == sizes[-1] or is_the_loaders or (rows is None and not classify(error)):
+                raise
+            let_go(error)
+        unbuilt.restore()

@@ -1,7 +1,6 @@
 """The memory that this process uses, and may still use."""
 
 import contextlib
-import ctypes
 import functools
 import mmap
 import os
@@ -13,9 +12,11 @@ import psutil
 
 from keras_memguard.memory import cgroup
 
+RAM = "of RAM"
+
 
 class Limit(NamedTuple):
-    name: str
+    name: str  # As it reads after a size.
     free: int
     total: int
     fatal: bool  # Passing it kills the process, where other limits make an allocation fail.
@@ -38,6 +39,16 @@ def private() -> int:
     return info.rss - getattr(info, "shared", 0)
 
 
+def mapped() -> int:
+    return resident() - private()
+
+
+def reserved() -> int:
+    """What the process has taken, touched or not, where the system tells."""
+    info = _process().memory_info()
+    return getattr(info, "data", info.rss)
+
+
 def workers() -> int:
     """The memory of child processes, such as loader workers, without the pages they share with us."""
     total = 0
@@ -55,8 +66,12 @@ def _groups() -> list[cgroup.Group]:
 def limits() -> list[Limit]:
     """Every limit on this process's memory."""
     ram = psutil.virtual_memory()
-    found = [Limit("RAM", ram.available, ram.total, True)]
-    found += [Limit("the cgroup limit", *reading, True) for group in _groups() if (reading := group.read())]
+    found = [Limit(RAM, ram.available, ram.total, True)]
+    found += [
+        Limit("that this container or job may use", *reading, True)
+        for group in _groups()
+        if (reading := group.read())
+    ]
     return found + rlimits()
 
 
@@ -64,8 +79,8 @@ def rlimits() -> list[Limit]:
     found = []
     if hasattr(psutil, "RLIMIT_DATA"):
         process = _process()
-        for name, field in (("RLIMIT_DATA", "data"), ("RLIMIT_AS", "vms")):
-            total = process.rlimit(getattr(psutil, name))[0]
+        for which, field, flag in ((psutil.RLIMIT_DATA, "data", "-d"), (psutil.RLIMIT_AS, "vms", "-v")):
+            total, name = process.rlimit(which)[0], f"that this process may use (`ulimit {flag}`)"
             if total != psutil.RLIM_INFINITY:
                 found.append(Limit(name, max(total - getattr(process.memory_info(), field), 0), total, False))
     return found
@@ -81,9 +96,9 @@ def tightest() -> Limit:
     return min(limits(), key=lambda limit: limit.free)
 
 
-def can_swap(size: float) -> bool:
-    """Whether it is RAM that is short, and swap space could take this much more."""
-    return tightest().name == "RAM" and psutil.swap_memory().free > size
+def swap(name: str) -> int:
+    """What the system can still page out once the limit of this name has been reached."""
+    return psutil.swap_memory().free if name == RAM else 0
 
 
 def high_water() -> int:
@@ -100,9 +115,3 @@ def reset_high_water() -> None:
     """Only Linux can, and not in every sandbox."""
     with contextlib.suppress(OSError), open("/proc/self/clear_refs", "r+b", buffering=0) as file:
         file.write(b"5")
-
-
-def trim() -> None:
-    """Hand freed heap back to the system, which glibc does not do unasked."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)

@@ -1,9 +1,8 @@
 """Peaks over a span of time, from high-water marks that the whole process shares."""
 
-import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 type Reading = Mapping[str, tuple[int, int]]  # By place: (bytes in use, high-water mark).
 
@@ -53,23 +52,3 @@ class Peaks:
             risen = mark if mark > self._marks.get(place, mark) else 0
             self._marks[place] = mark
             self._peaks[place] = max(self._peaks.get(place, 0), used, risen)
-
-
-@contextlib.contextmanager
-def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
-    """Call `action` on a thread every so often, until it returns False, or the block or its thread ends."""
-    done, owner = threading.Event(), threading.current_thread()
-
-    def loop() -> None:
-        while not done.wait(seconds) and action() is not False and owner.is_alive():
-            pass
-
-    # No daemon: one that is inside a framework's code when Python exits aborts the process.
-    thread = threading.Thread(target=loop, name="keras_memguard")
-    try:
-        thread.start()
-        yield
-    finally:
-        done.set()
-        if thread.is_alive() and thread is not threading.current_thread():  # It may collect this as garbage.
-            thread.join()

@@ -24,10 +24,9 @@ class Leak(NamedTuple):
     place: str
     rate: float
     last_epoch: int | None  # In which memory runs out, counted from 1; None if the limit is unknown.
-    next_fails: bool
 
     def __str__(self) -> str:
-        end = f", and will run out at epoch {self.last_epoch}" if self.last_epoch else ""
+        end = f", and at that rate will run out at epoch {self.last_epoch}" if self.last_epoch else ""
         return f"{self.place} memory is growing by {format_bytes(self.rate)} per epoch{end}."
 
 
@@ -54,8 +53,8 @@ def find_leak(place: str, history: Sequence[Usage], epoch: int, epochs: int) -> 
     rise = min(history[i].peak - history[i - 1].used for i in range(-_EPOCHS, 0))
     free = history[-1].free
     if free is None:
-        return Leak(place, rate, None, next_fails=False) if rate >= _PLAIN else None
+        return Leak(place, rate, None) if rate >= _PLAIN else None
     last_epoch = epoch + max(int((free - rise) // rate) + 2, 1)
     if rate < _PLAIN and last_epoch > epochs:
         return None
-    return Leak(place, rate, last_epoch, next_fails=rise > free)
+    return Leak(place, rate, last_epoch)

@@ -9,7 +9,8 @@ from keras_memguard import backends
 from keras_memguard.core.units import to_mib
 from keras_memguard.keras_internals.keras_call import KerasCall
 from keras_memguard.memory import host, nvml
-from keras_memguard.memory.peaks import Peaks, repeating
+from keras_memguard.memory.peaks import Peaks
+from keras_memguard.memory.threads import repeating
 from keras_memguard.monitoring.leaks import Leak, Usage, find_leak
 from keras_memguard.planning.budget import HOST, read_usage, reset_marks
 

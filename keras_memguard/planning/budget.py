@@ -1,13 +1,16 @@
 """How much memory a step may add to what is in use, and how much one really adds."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from keras_memguard import backends
-from keras_memguard.memory import host
-from keras_memguard.memory.peaks import Peaks, Reading, repeating
+from keras_memguard.memory import heap, host
+from keras_memguard.memory.peaks import Peaks, Reading
+from keras_memguard.memory.threads import repeating
 
 HOST = "Host"
+_GIVEN = "of memory_limit"
 _SAMPLE_SECONDS = 0.005
 _SAFE_SHARE, _CLOSE_CALL = 0.9, 1.1  # Of what is free.
 
@@ -18,34 +21,74 @@ class Budget(NamedTuple):
     total: int
     # Passing it would end the process or break the user's limit. Otherwise an allocation just fails.
     hard: bool
+    wasted: int = 0  # Of what is free, by an allocator that reserves more than it uses.
+    holes: int = 0  # In the heap, beside what is free: not to be planned on, though a step may fit into them.
+
+    @property
+    def usable(self) -> int:
+        return self.free - self.wasted
 
     @property
     def room(self) -> float:
         """What to plan for. Where failing is harmless, a close call is worth a try."""
-        return self.free * (_SAFE_SHARE if self.hard else _CLOSE_CALL)
+        return self.usable * (_SAFE_SHARE if self.hard else _CLOSE_CALL)
+
+    @property
+    def most(self) -> float:
+        """What is worth a try if the run would end otherwise."""
+        if self.name == _GIVEN:
+            return self.free
+        return (self.free + self.holes) * _CLOSE_CALL + host.swap(self.name) if self.hard else math.inf
 
 
 def budget(memory_limit: int | None) -> Budget | None:
     """The tightest limit on the device that computes, or None if none is known."""
-    devices = backends.active().devices
+    backend = backends.active()
     found = [
         Budget(f"on {device.name}", capacity - device.used, capacity, hard=False)
-        for device in devices.in_use()
-        if (capacity := devices.capacity(device))
+        for device in backend.devices.in_use()
+        if (capacity := backend.devices.capacity(device))
     ]
-    if not devices.has_accelerator():
-        cached = devices.cached_on_host()
-        for name, free, total, fatal in host.limits():
-            if not fatal and devices.reserves_double():
-                free //= 2
-            found.append(Budget(f"of {name}", free + cached, total, fatal or devices.dies_without_memory))
+    if not backend.devices.has_accelerator():
+        found += host_budgets()
     if memory_limit:
         found.append(given_budget(memory_limit))
-    if (
-        backends.active().processes.replicas() > 1
-    ):  # When a step fails on one, the others wait for it, so it cannot be retried.
+    if backend.processes.replicas() > 1:  # When a step fails on one, the others wait for it for good.
         found = [limit._replace(hard=True) for limit in found]
+    return tightest(found)
+
+
+def tightest(found: Iterable[Budget]) -> Budget | None:
     return min(found, key=lambda limit: limit.room, default=None)
+
+
+def host_budgets() -> list[Budget]:
+    devices = backends.active().devices
+    cached, found = devices.cached_on_host(), []
+    dies = devices.dies_without_memory and not devices.has_accelerator()
+    for name, free, total, fatal in host.limits():
+        wasted = free // 2 if not fatal and dies and devices.reserves_double() else 0
+        holes = 0 if fatal else heap.idle()
+        worth_a_try = 0 if dies else holes
+        found.append(Budget(name, free + cached + worth_a_try, total, fatal or dies, wasted, holes - worth_a_try))
+    return found
+
+
+def on_host(memory_limit: int | None) -> list[Budget]:
+    """The limits on what is read and gathered."""
+    if memory_limit and not backends.active().devices.has_accelerator():
+        return [*host_budgets(), given_budget(memory_limit)]
+    return host_budgets()
+
+
+def room_to_read(memory_limit: int | None) -> float:
+    """On a CPU, batches also count against the allocator's own limit."""
+    limit = None if backends.active().devices.has_accelerator() else budget(memory_limit)
+    return limit.usable if limit else host.tightest().free
+
+
+def room_to_gather(memory_limit: int | None) -> float:
+    return min(limit.most for limit in on_host(memory_limit))
 
 
 def given_budget(memory_limit: int) -> Budget:
@@ -55,7 +98,7 @@ def given_budget(memory_limit: int) -> Budget:
         used = max((device.used for device in devices.in_use()), default=0)
     else:
         used = host.resident() - devices.cached_on_host()
-    return Budget("of memory_limit", memory_limit - used, memory_limit, hard=True)
+    return Budget(_GIVEN, memory_limit - used, memory_limit, hard=True)
 
 
 def read_usage() -> Reading:
@@ -72,7 +115,7 @@ def reset_marks() -> None:
 def peak_of(run: Callable[[], object]) -> int:
     """The most that `run` adds to the memory in use on any device that computes."""
     devices = backends.active().devices
-    host.trim()
+    heap.trim()
     cached = devices.cached_on_host()
     peaks = Peaks(read_usage, reset_marks)
     before = peaks.sample()

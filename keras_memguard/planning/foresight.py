@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from keras_memguard import backends
 from keras_memguard.backends import Batch, Engine
-from keras_memguard.core import Options, tolerating_faults
+from keras_memguard.core import MIB, Options, tolerating_faults
 from keras_memguard.keras_internals import anatomy
-from keras_memguard.memory import host
-from keras_memguard.planning.budget import Budget, budget
-from keras_memguard.planning.meters import Meter, meter_for
+from keras_memguard.memory import heap, host
+from keras_memguard.planning.budget import Budget, budget, room_to_read
+from keras_memguard.planning.meters import footprint, meter_for
+from keras_memguard.planning.room import Room
 from keras_memguard.planning.search import largest_fit
+from keras_memguard.planning.stuck import Measured, Stuck
 from keras_memguard.state.undo import Undo
 from keras_memguard.strategies import Forecast
 
@@ -20,19 +21,12 @@ _NO_NEED_TO_MEASURE = 0.6
 _LEAVES_ROOM = 0.8
 NEGLIGIBLE = 0.01
 _ALWAYS_SPARE = 0.05
+_CROWDED = 1 / 3  # A step that needs more cannot afford holes in the heap.
+_STILL_ALIKE = 0.9
+_MANY_HOLES = 16 * MIB
 _LOADING_BYTES = 16  # For each element: the next batch and a copy of this one, in 64 bits.
 
-
-class Stuck(Exception):
-    """No size is left to try."""
-
-    def __init__(
-        self, rows: int, obstacle: str | None = None, meter: Meter | None = None, elsewhere: bool = False
-    ) -> None:
-        super().__init__()
-        self.rows, self.obstacle, self.elsewhere = rows, obstacle, elsewhere
-        self.failure = meter and meter.failure
-        self.per_sample = line[1] if meter and (line := meter.line()) else None
+type Obstacle = Callable[[int | None], str | None]  # Why the batch cannot be cut, at all or to this size.
 
 
 class Foresight:
@@ -41,34 +35,67 @@ class Foresight:
     def __init__(self, engine: Engine, undo: Undo, options: Options, kept: Callable[[], int]) -> None:
         self._engine, self._undo, self._options, self._kept = engine, undo, options, kept
         self._trials_fail = False  # For some other reason than memory.
-        self.meter: Meter | None = None
+        self._tight: heap.Tight | None = None
+        self.measured = Measured()
 
-    def foresee(
-        self, batch: Batch, sizes: list[int], failed: bool, obstacle: Callable[[int | None], str | None]
-    ) -> tuple[int, Forecast]:
-        """The largest of `sizes` that a step can take. `obstacle` tells why the batch cannot be cut to a size."""
+    def foresee(self, batch: Batch, sizes: list[int], failed: bool, obstacle: Obstacle) -> tuple[int, Forecast]:
+        """The largest of `sizes` that a step can take."""
         engine, undo, memory_limit = self._engine, self._undo, self._options.memory_limit
-        fit, footprint = sizes[0], math.inf
+        sizes = self._readable(batch, sizes, obstacle)
+        fit, bound, was_tight = sizes[0], math.inf, self._tight
         before = host.private() - anatomy.held_bytes(engine.model)  # Tracing may make variables, too.
         if not failed:
-            footprint = engine.probes.footprint(self._prepared(batch, fit))
-        need, limit = footprint, budget(memory_limit)
-        if limit and need + undo.state.large_bytes > limit.room * _NO_NEED_TO_MEASURE:
+            bound = footprint(engine, self._prepared(batch, fit))
+        need, limit = bound, budget(memory_limit)
+        is_near = limit and need + undo.state.large_bytes > limit.room * _NO_NEED_TO_MEASURE
+        if limit and is_near:
+            self._tighten()
             backends.active().devices.collect()
             limit = budget(memory_limit) or limit
             # Where failing is harmless, measure first only if that is quicker than a failure.
-            quicker = self._options.on_oom != "raise" and (failed or not engine.compiles_each_size)
-            if (limit.hard or quicker) and not self._trials_fail and not obstacle(None):
-                fit, need = self._measure(batch, sizes, limit, before, obstacle)
+            if (limit.hard or failed or not engine.compiles_each_size) and not self._trials_fail:
+                fit, need = self._measure(batch, sizes[:1] if obstacle(None) else sizes, limit, before, obstacle)
         if failed:
             self._prepared(batch, fit)
         if not limit:
-            return fit, Forecast(footprint, copies_fit=True, next_batch_fits=True)
-        copies = undo.state.large_bytes
-        left = limit.free * _LEAVES_ROOM - need - copies
-        spare = max(limit.room - need, limit.free * _ALWAYS_SPARE) if limit.hard else math.inf
-        copies_fit = left >= 0 or copies <= limit.free * NEGLIGIBLE
-        return fit, Forecast(footprint, copies_fit, left >= _LOADING_BYTES * batch.elements, spare)
+            return fit, Forecast(bound, copies_fit=True, next_batch_fits=True)
+        if need > limit.usable * _CROWDED and (is_near or engine.has_analysis):
+            self._tighten()
+        elif not failed:
+            self._tight = was_tight
+        return fit, self._forecast(batch, bound, need, limit)
+
+    def _forecast(self, batch: Batch, bound: float, need: float, limit: Budget) -> Forecast:
+        copies, free = self._undo.state.large_bytes, limit.usable
+        left = free * _LEAVES_ROOM - need - copies
+        forecast = Forecast(
+            bound, left >= 0 or copies <= free * NEGLIGIBLE, left >= _LOADING_BYTES * batch.elements
+        )
+        if not limit.hard:
+            return forecast
+        spare = max(limit.room - need, free * _ALWAYS_SPARE)
+        return forecast._replace(spare=spare, least_free=min(need, free * _STILL_ALIKE))
+
+    def _tighten(self) -> None:
+        if not backends.active().devices.has_accelerator():
+            self._tight = self._tight or heap.Tight()
+
+    def close(self) -> None:
+        self._tight = None
+
+    def stop_fragmenting(self) -> bool:
+        """After a failure of steps that had fitted. Returns whether holes in the heap may have been the cause."""
+        if self._tight or heap.idle() < _MANY_HOLES or not budget(self._options.memory_limit):
+            return False
+        self._tighten()
+        return bool(self._tight)
+
+    def _readable(self, batch: Batch, sizes: list[int], obstacle: Obstacle) -> list[int]:
+        """Those at which there is room to read the rows, and for the framework's copy of them."""
+        if not batch.unread_bytes or obstacle(None):
+            return sizes
+        most = room_to_read(self._options.memory_limit) / 2 / batch.unread_bytes * batch.rows
+        return [size for size in sizes if size <= most] or sizes[-1:]
 
     def _prepared(self, batch: Batch, rows: int) -> Batch:
         self._engine.prepare(piece := batch.cut(0, rows))
@@ -76,15 +103,16 @@ class Foresight:
         return piece
 
     def _measure(
-        self, batch: Batch, sizes: list[int], limit: Budget, before: int, obstacle: Callable[[int], str | None]
+        self, batch: Batch, sizes: list[int], limit: Budget, before: int, obstacle: Obstacle
     ) -> tuple[int, float]:
         """The size and what it needs. Its variables aside, the process held `before` bytes until it traced."""
         self._undo.drop()
-        meter = self.meter = meter_for(self._engine, self._undo, lambda rows: batch.cut(0, rows))
         if len(sizes) == 1 and not limit.hard:
             return sizes[0], math.inf
+        meter = meter_for(self._engine, self._undo, lambda rows: batch.cut(0, rows))
+        meter.may_fail = not limit.hard
         untraced = before + anatomy.held_bytes(self._engine.model)
-        room = _Room(meter, self._engine.has_analysis, limit, self._options.memory_limit, self._kept(), untraced)
+        room = Room(meter, self._engine, limit, lambda: budget(self._options.memory_limit), self._kept(), untraced)
         measured = False
         with tolerating_faults():  # The model may need more rows than a trial has.
             fit = largest_fit(meter, sizes, room.for_step)
@@ -94,46 +122,23 @@ class Foresight:
         if not measured:
             self._trials_fail = True
             return sizes[0], math.inf
-        if fit is None and (room.limit.hard or meter.failure):
-            raise Stuck(sizes[-1], meter=meter)
-        fit = fit or sizes[-1]
-        if fit < sizes[0] and not room.limit.hard and obstacle(fit):
-            return sizes[0], math.inf  # It may fit after all. If not, the error is the back end's own.
-        return fit, meter.likely(fit) + (room.reserved if fit < batch.rows else 0)
+        needs = {size: meter.with_scratch(size) for size in sizes if meter.needs and size not in meter.failures}
+        line = meter.line()
+        self.measured = Measured(needs, frozenset(meter.needs), line and line[1], meter.failure)
+        chosen = self._last_resort(batch, fit, sizes, room, obstacle)
+        for size in set(meter.needs) - {chosen} if chosen < sizes[0] and self._engine.has_analysis else ():
+            self._engine.forget(batch.cut(0, size).shapes)
+        return chosen, needs.get(chosen, math.inf) + (room.reserved if chosen < batch.rows else 0)
 
+    def _last_resort(self, batch: Batch, fit: int | None, sizes: list[int], room: Room, obstacle: Obstacle) -> int:
+        """Where the run would end otherwise, a size gets its try unless it is sure not to fit."""
+        limit, needs = room.limit, self.measured.needs
 
-@dataclass
-class _Room:
-    """What a step may add, as the meter's own work uses memory up."""
+        def within(most: float) -> list[int]:
+            return [size for size in needs if room.whole_need(needs[size], size < batch.rows) <= most]
 
-    meter: Meter
-    by_compiler: bool
-    limit: Budget
-    memory_limit: int | None
-    totals: int  # The gradients that are kept from one piece to the next.
-    untraced: int  # The process's memory without a traced step.
-    _tracing: int = 0
-    _seen: int = 0
-
-    @property
-    def reserved(self) -> int:
-        """What pieces need beside their step, which is traced anew."""
-        return self.totals + self._tracing
-
-    def for_step(self) -> float:
-        if self._seen < len(self.meter.needs) and (self.by_compiler or not self._seen):
-            self._reread()
-        # The compiler's figure is the least that a step needs, so a close call is lost already.
-        return min(self.limit.room, self.limit.free) if self.by_compiler else self.limit.room
-
-    def for_piece(self) -> float:
-        left = self.for_step() - self.reserved
-        # A piece may hold all its gradients at once, where the measured step used each as it came.
-        return left if left >= self.totals else -math.inf
-
-    def _reread(self) -> None:
-        host.trim()
-        self.limit = budget(self.memory_limit) or self.limit
-        if self.limit.hard and not self._seen and not backends.active().devices.has_accelerator():
-            self._tracing = min(max(host.private() - self.untraced, 0), self.limit.free // 2)
-        self._seen = len(self.meter.needs)
+        if fit is None and sizes[-1] not in within(limit.most):
+            raise Stuck(sizes[-1], obstacle(None), self.measured)
+        fit = fit or max(within(limit.usable), default=sizes[-1])
+        may_fit_whole = not limit.hard or sizes[0] in within(limit.most)
+        return sizes[0] if fit < sizes[0] and may_fit_whole and obstacle(fit) else fit

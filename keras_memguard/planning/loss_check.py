@@ -50,7 +50,9 @@ class LossCheck:
         probe = OutputProbe(self._engine, _TOLERANCE)
         outputs = None
         try:
-            outputs = probe.read(batch, size, min(_MOST_OUTPUT_BYTES, limit.free / _COPIES if limit else math.inf))
+            outputs = probe.read(
+                batch, size, min(_MOST_OUTPUT_BYTES, limit.usable / _COPIES if limit else math.inf)
+            )
             return probe.test(outputs, size)
         except Exception as error:
             if classify(error) and outputs is None:  # Not even a prediction fits at this size.

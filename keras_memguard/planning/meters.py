@@ -4,21 +4,38 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from keras_memguard import backends
-from keras_memguard.backends import Batch, Engine
+from keras_memguard.backends import Batch, Body, Engine
 from keras_memguard.memory.tracebacks import shortage_from
 from keras_memguard.planning.budget import peak_of
 from keras_memguard.state.undo import Undo
 
 type Room = Callable[[], float]  # The bytes that a step may add, which measuring itself uses up.
 
+_CLEAR_SHARE = 1 / 32  # Of the room: growth that tells the cost of a sample.
 _STRIDE = 4  # A small measurement is trusted for at most this many times its rows.
 
 
-class Meter(ABC):
-    """`piece` gives a batch of any number of rows. Lists of sizes have the largest first."""
+def footprint(engine: Engine, batch: Batch) -> int:
+    """A generous bound on what a step adds to the memory in use."""
+    return engine.probes.footprint(batch) + _reading(batch)
 
-    def __init__(self, engine: Engine, undo: Undo, piece: Callable[[int], Batch]) -> None:
-        self._engine, self._undo, self._piece = engine, undo, piece
+
+def _reading(batch: Batch) -> int:
+    return 0 if backends.active().devices.has_accelerator() else batch.unread_bytes
+
+
+class Meter(ABC):
+    """`piece` gives a batch of any number of rows, and `body` stands in for the model's step.
+
+    Lists of sizes have the largest first.
+    """
+
+    may_fail = False  # Whether a trial that is too large does no harm.
+
+    def __init__(self, engine: Engine, undo: Undo, piece: Callable[[int], Batch], body: Body | None = None) -> None:
+        self.taken = 0  # Measurements.
+        self._warm = 0  # The rows of the latest trial.
+        self._engine, self._undo, self._piece, self._body = engine, undo, piece, body
         self.needs: dict[int, int] = {}
         self.failures: dict[int, Exception] = {}
 
@@ -35,7 +52,7 @@ class Meter(ABC):
     def fits(self, size: int, sizes: list[int], room: Room) -> bool: ...
 
     def bound(self, rows: int) -> int:
-        return self._engine.probes.footprint(self._piece(rows))
+        return footprint(self._engine, self._piece(rows))
 
     def measure(self, rows: int) -> int | None:
         """The bytes that a step on `rows` adds to those in use, or None if it ran out of memory."""
@@ -48,15 +65,21 @@ class Meter(ABC):
         return self._take(rows, trial=True)
 
     def _take(self, rows: int, trial: bool) -> int | None:
-        engine = self._engine
+        engine, self.taken = self._engine, self.taken + 1
+        is_new = not self._warm or (engine.compiles_each_size and rows != self._warm)
+        is_cold = is_new and not engine.has_analysis
+        if is_cold and self._warm:
+            engine.forget(self._piece(self._warm).shapes)
         try:
             piece = self._piece(rows)
             engine.prepare(piece)
             if trial:
                 self._undo.refresh()
-                if not self.needs or (engine.compiles_each_size and rows not in self.needs):
+                if is_cold:
                     self._trial(piece)  # The first run also compiles and starts threads.
-            need = self._trial(piece) if trial else engine.probes.analysis(piece)
+                self._warm = rows
+            need = self._trial(piece) if trial else engine.probes.analysis(piece, self._body)
+            need += _reading(piece)
             self.needs[rows] = max(need, self.needs.get(rows, 0))
         except Exception as error:
             self.failures[rows] = shortage_from(error)
@@ -64,8 +87,9 @@ class Meter(ABC):
         return self.needs.get(rows)
 
     def _trial(self, piece: Batch) -> int:
+        _ = piece.leaves  # Reading is counted apart.
         with self._undo.trial():
-            return peak_of(lambda: self._engine.run(piece))
+            return peak_of(lambda: self._engine.run(piece, self._body))
 
     def line(self) -> tuple[float, float] | None:
         """(Fixed bytes, bytes per sample), through the two largest sizes measured."""
@@ -81,6 +105,10 @@ class Meter(ABC):
         line = self.line()
         return line[0] + line[1] * rows if line else self.at_most(rows)
 
+    def with_scratch(self, rows: int) -> float:
+        """The likely need, with what libraries take behind a compiler's back."""
+        return self.likely(rows)
+
     def at_most(self, rows: int) -> float:
         """A step on twice the rows needs at most twice as much, and at most what its tensors add."""
         known = max(size for size in self.needs if size <= rows or size == min(self.needs))
@@ -94,6 +122,7 @@ class CompilerMeter(Meter):
     """The compiler's figures are safe to ask for at any size, but each costs a compilation."""
 
     _scratch: float | None = None  # What a trial took for each sample beyond the compiler's figure.
+    _tried = 0  # The rows of that trial.
 
     def choose(self, left: list[int], best: int | None, room: Room) -> int | None:
         def least(size: int) -> float:  # Half the rows need at least half as much.
@@ -101,6 +130,9 @@ class CompilerMeter(Meter):
             return max(known, default=0) + (self._scratch or 0) * size
 
         return None if best else next((size for size in left[:-1] if least(size) <= room()), left[-1])
+
+    def with_scratch(self, rows: int) -> float:
+        return self.likely(rows) + (0 if rows == self._tried else self._scratch or 0) * rows
 
     def fits(self, size: int, sizes: list[int], room: Room) -> bool:
         if (need := self.measure(size)) is None or need > room():
@@ -110,18 +142,21 @@ class CompilerMeter(Meter):
             return True
         if self._scratch is None and backends.active().processes.count() == 1:  # A trial would wait for the others.
             safe = next((rows for rows in sizes if bound * rows / size <= most), sizes[-1])
-            planned, most = self.measure(safe), room()  # Before the trial, whose memory comes back late.
-            real = self.confirm(safe)
+            planned = self.measure(safe)
+            real, self._tried = self.confirm(safe), safe
             self._scratch = (real - planned) / safe if planned and real else None
-        return self._scratch is not None and need + self._scratch * size <= most
+        return self._scratch is not None and self.with_scratch(size) <= room()
 
 
 class TrialMeter(Meter):
-    """A trial can kill the process, so none runs at a size that the smaller ones speak against."""
+    """Where a trial can kill the process, none runs at a size that the smaller ones speak against."""
 
     def choose(self, left: list[int], best: int | None, room: Room) -> int | None:
         if best is None:
             return left[-1]
+        # Each size on the way would leave the pool of an allocator in smaller parts.
+        if self.may_fail and self.needs[best] - min(self.needs.values()) > room() * _CLEAR_SHARE:
+            return next((size for size in left if self.likely(size) <= room()), None)
         sure = (size for size in left if size <= best * _STRIDE and self.at_most(size) <= room())
         return next(sure, None) or (left[-1] if self.likely(left[-1]) <= room() else None)
 
@@ -134,5 +169,5 @@ class TrialMeter(Meter):
         return need is not None and need <= room()
 
 
-def meter_for(engine: Engine, undo: Undo, piece: Callable[[int], Batch]) -> Meter:
-    return (CompilerMeter if engine.has_analysis else TrialMeter)(engine, undo, piece)
+def meter_for(engine: Engine, undo: Undo, piece: Callable[[int], Batch], body: Body | None = None) -> Meter:
+    return (CompilerMeter if engine.has_analysis else TrialMeter)(engine, undo, piece, body)

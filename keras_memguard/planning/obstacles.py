@@ -74,7 +74,7 @@ def needs_its_size(engine: Engine, batch: Batch, *sizes: int) -> str | None:
 def _shape_error(engine: Engine, batch: Batch, rows: int) -> Exception | None:
     """What the model raises on so many rows, whatever their values."""
     try:
-        x = keras.utils.unpack_x_y_sample_weight(batch.data)[0]
+        x = keras.utils.unpack_x_y_sample_weight(batch.layout)[0]
         dtype = keras.backend.standardize_dtype
         spec = losses.map_tensors(
             lambda a: keras.KerasTensor((rows, *engine.tensors.shape(a)[1:]), dtype(a.dtype)), x

@@ -9,20 +9,26 @@ from keras_memguard.backends import Batch, Engine
 from keras_memguard.core import MIB, Cuts, Options, classify, even_cuts, halvings
 from keras_memguard.core.coupling import Coupling
 from keras_memguard.core.cuts import cuts_at
-from keras_memguard.planning import foresight, obstacles
-from keras_memguard.planning.foresight import Foresight, Stuck
+from keras_memguard.planning import foresight, inquest, obstacles
+from keras_memguard.planning.foresight import Foresight
 from keras_memguard.planning.loss_check import LossCheck
 from keras_memguard.planning.search import Experience
+from keras_memguard.planning.stuck import Stuck
+from keras_memguard.planning.watch import Watch
 from keras_memguard.state.undo import Undo
 from keras_memguard.strategies import Forecast, Plan, Whole
 
-_MUCH_SMALLER = 8
 _ASKED_TO_RAISE = '`on_oom="raise"` was given'
+_NOT_UNDONE = (
+    "the failed step could not be undone, as neither RAM nor the temporary folder (TMPDIR) had room for a copy of "
+    "the weights. They are now unusable: load a checkpoint"
+)
 _NEGLIGIBLE_BYTES = 16 * MIB  # Where no limit is known.
 
 
 class Planner:
-    def __init__(self, engine: Engine, undo: Undo, options: Options, experience: Experience) -> None:
+    def __init__(self, engine: Engine, undo: Undo, options: Options, experience: Experience, watch: Watch) -> None:
+        self._watch = watch
         self._engine, self._undo, self._options, self._experience = engine, undo, options, experience
         self._whole, self._in_pieces = Whole(engine, options), strategies.for_pieces(engine, options)
         self._foresight = Foresight(engine, undo, options, self._in_pieces.extra_bytes)
@@ -41,6 +47,9 @@ class Planner:
     def plan_for(self, batch: Batch) -> Plan:
         """May raise `Stuck`, or run out of memory in tracing."""
         plan = self.known(batch)
+        if plan and self._is_alone and not self._watch.still_has(plan.forecast.least_free):
+            self._start_over()
+            plan = None
         if plan is None or not (self._is_alone or self._processes.needs_even_shards):
             plan = self._plans[batch.shapes, batch.shared] = (
                 self._make(batch) if self._is_alone else self._agree(batch, plan)
@@ -54,26 +63,37 @@ class Planner:
         self._experience.prove(batch.sample, min(plan.size, batch.rows), plan.forecast)
         self._plans[batch.shapes, batch.shared] = replace(plan, risky=False)
 
-    def rule_out(self, batch: Batch, plan: Plan | None, failures: list[Exception]) -> None:
-        """Learn from the last of a batch's failures, or raise `Stuck` if it leaves nothing to try."""
+    def rule_out(self, batch: Batch, plan: Plan | None, failure: Exception) -> None:
+        """Learn from a failure, or raise `Stuck` if it leaves nothing to try."""
         backends.active().devices.collect()
-        *earlier, kind = map(classify, failures)
-        if kind == "maybe" and "maybe" in earlier:
-            raise Stuck(0)
         rows = min(plan.size if plan else self._offer(batch)[0], batch.rows)
         if not self._is_alone:
             raise Stuck(rows, "a step has failed in this process alone, and the others cannot repeat it")
-        self._experience.doubt()
-        self._plans.clear()
-        self._must_measure = kind not in ("size_limit", "maybe")
-        if (self._must_measure and self._drop_copies(rows)) or self._in_pieces.lighten():
+        if self._undo.spoiled:
+            raise Stuck(rows, _NOT_UNDONE)
+        self._start_over()
+        self._must_measure = classify(failure) != "size_limit"
+        had_fitted = plan and not plan.risky
+        if self._must_measure and (self._drop_copies(rows) or (had_fitted and self._foresight.stop_fragmenting())):
+            return
+        if self._in_pieces.lighten():
             return
         smaller = [size for size in self._offer(batch) if size < rows]
         if not smaller:
-            raise Stuck(rows, meter=self._foresight.meter)
+            raise Stuck(rows, measured=self._foresight.measured)
         if obstacle := _ASKED_TO_RAISE if self._options.on_oom == "raise" else self._obstacle(batch):
-            raise Stuck(rows, obstacle, self._foresight.meter)
-        self._cap(batch, max(rows // _MUCH_SMALLER, smaller[-1]) if kind == "maybe" else rows - 1)
+            raise Stuck(rows, obstacle, self._foresight.measured)
+        self._cap(batch, rows - 1)
+
+    def examine(self, batch: Batch, stuck: Stuck) -> None:
+        inquest.examine(stuck, self._engine, self._undo, batch, self._options)
+
+    def close(self) -> None:
+        self._foresight.close()
+
+    def _start_over(self) -> None:
+        self._experience.doubt()
+        self._plans.clear()
 
     def _drop_copies(self, rows: int) -> bool:
         """Our own copies go before the batch shrinks. Returns whether that may help."""
@@ -113,7 +133,7 @@ class Planner:
                 self._cap(batch, fit)
         size, full = self._offer(batch)[0], self._experience.full(batch.sample)
         if size < batch.rows and (obstacle := self._obstacle(batch, size, forecast.spare)):
-            raise Stuck(batch.rows, obstacle, self._foresight.meter)
+            raise Stuck(batch.rows, obstacle, self._foresight.measured)
         return self._plan(size, full, cuts_at(batch.rows, size, full, self._engine.replicas), forecast, not proven)
 
     def _plan(self, size: int, full: int, cuts: Cuts, forecast: Forecast, risky: bool) -> Plan:
@@ -143,7 +163,7 @@ class Planner:
             self._agreed_size = size
             refusal = self._loss_obstacle(batch, cuts, own.forecast.spare)
             if not self._processes.agree([refusal is None])[0]:
-                raise Stuck(batch.rows, refusal, self._foresight.meter, elsewhere=refusal is None)
+                raise Stuck(batch.rows, refusal, self._foresight.measured, elsewhere=refusal is None)
         elif known and (size, full, cuts) == (known.size, known.full, known.cuts):
             return known
         return self._plan(size, full, cuts, own.forecast, known is None or known.risky)

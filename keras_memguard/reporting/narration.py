@@ -4,11 +4,12 @@ import logging
 from typing import Any
 
 from keras_memguard import backends
-from keras_memguard.core import Kind, Mode, Options
+from keras_memguard.core import Kind, Mode
 from keras_memguard.keras_internals import anatomy
 from keras_memguard.reporting import diagnosis
 from keras_memguard.reporting.report import Event, Report
 from keras_memguard.step import events
+from keras_memguard.step.job import Job
 from keras_memguard.strategies import Whole
 
 logger = logging.getLogger("keras_memguard")
@@ -24,8 +25,8 @@ def tell(report: Report, event: Event) -> None:
 class Narrator:
     """Listens to the steps. Each thing is said once for each mode, however often it happens."""
 
-    def __init__(self, report: Report, options: Options) -> None:
-        self.report, self._options = report, options
+    def __init__(self, report: Report, job: Job) -> None:
+        self.report, self._job = report, job
         self._said: set[object] = set()
         self._mode: Mode = "train"
         self._epoch: int | None = None
@@ -77,7 +78,7 @@ class Narrator:
         if event.lost:
             self._tell("lost", _cost(event.lost), lost=event.lost)
         if event.stuck:
-            diagnosis.explain_step(event.error, event.engine, event.stuck, self._options)
+            diagnosis.explain_step(event, event.stuck, self._job)
         elif event.failure and isinstance(event.error, Exception):
             # The error stays as it was, so this is the only sign that a smaller batch may have caused it.
             other = f"Another error came while this batch of {event.batch.rows} was tried in pieces."

@@ -7,46 +7,27 @@ Evaluation and prediction hardly ever write large ones, so there a snapshot cove
 
 import contextlib
 import functools
-import io
-import pickle
-import tempfile
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from keras_memguard import backends
-from keras_memguard.backends import Engine, State, Variables
+from keras_memguard.backends import Engine, State
 from keras_memguard.core import classify, interrupts
 from keras_memguard.keras_internals import anatomy
 from keras_memguard.keras_internals.python_state import PythonState, Restore
 from keras_memguard.memory import host
 from keras_memguard.memory.tracebacks import let_go
+from keras_memguard.state.snapshot import Snapshot
 
 _STEP_SHARE = 0.02  # Of a step's time, for an undo point.
-_RUN_SHARE = 0.01  # Of the run's time, for snapshots.
 _BYTES_PER_SECOND = {False: 4e9, True: 2e11}  # Copying on a CPU, and on an accelerator.
-_HOST_COPIES = 4  # A snapshot stays in RAM if there is room for this many.
+_HOST_SHARE = 0.1  # Of the free RAM. A larger snapshot goes to a file, if it can.
+_LAST_RESORT_SHARE = 0.8
 
 
-class Snapshot:
-    """Values on the host, or in a temporary file where the host has no room for them."""
-
-    def __init__(self, variables: Variables, slots: list[Any], in_memory: bool) -> None:
-        start = time.perf_counter()
-        self._variables, self._slots = variables, slots
-        self._file = io.BytesIO() if in_memory else tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        for slot in slots:
-            pickle.dump(variables.read(slot), self._file, protocol=5)
-        now = time.perf_counter()
-        self.good_until = now + (now - start) / _RUN_SHARE
-        self.batches_since = 0
-
-    def restore(self) -> None:
-        self._file.seek(0)
-        for slot in self._slots:
-            self._variables.write(slot, pickle.load(self._file))
+class NoUndo(Exception):
+    """There is no room for a copy of the weights."""
 
 
 class Undo:
@@ -60,6 +41,7 @@ class Undo:
         self._snapshot: Snapshot | None = None
         self._point: Callable[[bool], None] | None = None
         self._lost = 0
+        self.spoiled = False  # Whether a step has changed weights of which there was no copy.
         self._step_seconds = 0.0
         self._unbuilt: tuple[anatomy.Unbuilt, set[int]] | None = None
 
@@ -105,6 +87,13 @@ class Undo:
         self._holders.clear()
         self._snapshot = None
 
+    def make_room(self) -> None:
+        """Free the copies that a callback could miss the memory of."""
+        if self.state.large:
+            self._holders.pop(True, None)
+        if self._snapshot and self._snapshot.in_memory and not self._is_slight():
+            self._snapshot = None
+
     def take_lost(self) -> int:
         """The batches that going back to a snapshot has cost since this was last asked."""
         lost, self._lost = self._lost, 0
@@ -119,7 +108,7 @@ class Undo:
         if not whole:
             self._holders.pop(True, None)
             if risky or self._training:
-                self._renew_snapshot(risky)
+                self._renew_snapshot(risky, is_trial=not batches)
                 mark = variables.mark(state.large)
         slots = state.settings + state.small + (state.large if whole else [])
         if whole not in self._holders:
@@ -127,17 +116,25 @@ class Undo:
         values, python = self._holders[whole](), self._python.hold() if self._python else None
         return functools.partial(self._restore, slots, values, whole, mark, python)
 
-    def _renew_snapshot(self, risky: bool) -> None:
-        if (
-            self._snapshot
-            and self._snapshot.batches_since
-            and (risky or time.perf_counter() > self._snapshot.good_until)
-        ):
-            self._snapshot = None
-        if self._snapshot is None:
-            state, apart = self.state, self.copies_fit or self._accelerator
-            in_memory = apart and host.tightest().free > _HOST_COPIES * state.large_bytes
-            self._snapshot = Snapshot(self._variables, state.small + state.large, in_memory)
+    def _renew_snapshot(self, risky: bool, is_trial: bool) -> None:
+        old = self._snapshot
+        if not old or (old.batches_since and (risky or old.is_due())) or (is_trial and not old.is_taken):
+            old = self._snapshot = None  # Its memory is needed for the next.
+            self._snapshot = Snapshot(self._variables, self.state.small + self.state.large, self._places(is_trial))
+        if is_trial and self._snapshot and not self._snapshot.is_taken:
+            raise NoUndo
+
+    def _places(self, is_trial: bool) -> Iterator[bool]:
+        """Where to try a snapshot: True for RAM, and False for a file."""
+        apart = self.copies_fit or self._accelerator
+        if apart and self._is_slight():
+            yield True
+        yield False
+        if (apart or is_trial) and self.state.large_bytes < host.tightest().free * _LAST_RESORT_SHARE:
+            yield True
+
+    def _is_slight(self) -> bool:
+        return self.state.large_bytes < host.tightest().free * _HOST_SHARE
 
     def _commit(self, batches: int, seconds: float) -> None:
         self._point, self._step_seconds = None, seconds / batches
@@ -169,7 +166,9 @@ class Undo:
         variables.clean_up(state, whole)
         restored = list(zip(slots, values, strict=True))
         if not whole and snapshot and variables.mark(state.large) != mark:
-            if damaged or at_any_cost or not snapshot.batches_since:
+            if not snapshot.is_taken:
+                self.spoiled = True
+            elif damaged or at_any_cost or not snapshot.batches_since:
                 snapshot.restore()
                 self._lost, snapshot.batches_since = self._lost + snapshot.batches_since, 0
             del restored[len(state.settings) :]

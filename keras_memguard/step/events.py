@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from keras_memguard.backends import Batch, Engine
 from keras_memguard.core import Kind, Mode
-from keras_memguard.planning.foresight import Stuck
+from keras_memguard.planning.stuck import Stuck
 from keras_memguard.strategies import Plan
 
 

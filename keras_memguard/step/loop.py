@@ -9,8 +9,8 @@ from keras_memguard.backends import Batch, Engine
 from keras_memguard.core import classify
 from keras_memguard.memory.tracebacks import shortage_from
 from keras_memguard.planning import obstacles
-from keras_memguard.planning.foresight import Stuck
 from keras_memguard.planning.planner import Planner
+from keras_memguard.planning.stuck import Stuck
 from keras_memguard.state.undo import Undo
 from keras_memguard.step.events import Abandoned, Event, Ran
 
@@ -32,7 +32,7 @@ class Loop:
                     break
                 except Exception as error:
                     failures.append(shortage_from(error))
-                planner.rule_out(batch, plan, failures)
+                planner.rule_out(batch, plan, failures[-1])
         except BaseException as error:
             self._abandon(batch, error, failures, emit)
         if plan.risky or failures or (plan.strategy, plan.full, plan.size) not in self._told:
@@ -54,7 +54,8 @@ class Loop:
             stuck, cause = Stuck(batch.rows, reason), error
         if stuck:
             backends.active().processes.leave()
-            error = failures[0] if failures else stuck.failure or MemoryError("The step would not fit in memory.")
+            self._planner.examine(batch, stuck)
+            error = next(iter(failures), stuck.measured.failure) or MemoryError("The step would not fit in memory.")
         emit(
             Abandoned(
                 batch,

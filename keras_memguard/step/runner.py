@@ -12,13 +12,14 @@ from collections import deque
 from typing import Any
 
 from keras_memguard.backends import Batch, Engine
-from keras_memguard.core import MIB, Options
+from keras_memguard.core import MIB
 from keras_memguard.keras_internals.keras_call import asks_for_more, steps_ahead
 from keras_memguard.memory.tracebacks import shortage_from
 from keras_memguard.planning.planner import Planner
 from keras_memguard.planning.search import Experience
 from keras_memguard.state.undo import Undo
 from keras_memguard.step.events import Event, Listener, Ran
+from keras_memguard.step.job import Job
 from keras_memguard.step.loop import Loop
 from keras_memguard.strategies import Plan, Whole
 
@@ -38,12 +39,12 @@ class Runner:
     """Stands in for the model's train, test or predict function."""
 
     def __init__(
-        self, engine: Engine, options: Options, experience: Experience, listen: Listener, epochs: int, step: int
+        self, engine: Engine, job: Job, experience: Experience, listen: Listener, epochs: int, step: int
     ) -> None:
         self.engine, self._listen, self._epochs = engine, listen, epochs
         self.step = step  # The batches that have run in this pass.
         self._undo = Undo(engine)
-        self._planner = Planner(engine, self._undo, options, experience)
+        self._planner = Planner(engine, self._undo, job.options, experience, job.watch)
         self._loop = Loop(engine, self._undo, self._planner)
         self._execution = engine.model.steps_per_execution
         self._ahead: deque[Any] = deque()  # The results of steps that have run before Keras asked, or an error.
@@ -56,6 +57,12 @@ class Runner:
 
     def begin_pass(self) -> None:
         self.step = 0
+
+    def end_pass(self) -> None:
+        self._undo.make_room()
+
+    def close(self) -> None:
+        self._planner.close()
 
     def __call__(self, *args: Any) -> list[Any]:
         """The outputs of the batches in one of Keras's steps."""

@@ -1,32 +1,19 @@
 """Put the guarded steps on a model for the length of one Keras call, and take them off again."""
 
 import functools
-import threading
-from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 
 from keras_memguard import backends, strategies
 from keras_memguard.core import Mode, Options, interrupts
-from keras_memguard.data.collector import Collector
 from keras_memguard.keras_internals import anatomy
-from keras_memguard.keras_internals.feed import Feed
 from keras_memguard.keras_internals.hooks import Hook
 from keras_memguard.keras_internals.keras_call import KerasCall
 from keras_memguard.planning.search import Experience
 from keras_memguard.step.events import Listener, Unguarded
+from keras_memguard.step.job import Job
 from keras_memguard.step.runner import Runner
-
-
-@dataclass(frozen=True)
-class Job:
-    """What one guarded call was asked to do."""
-
-    options: Options
-    feeds: dict[Mode, Feed] = field(default_factory=dict)  # For the data that is streamed.
-    collector: Collector | None = None
-    started: threading.Event = field(default_factory=threading.Event)  # Set when a step is first asked for.
 
 
 def check_job(model: Any, options: Options, mode: Mode) -> None:
@@ -71,14 +58,21 @@ class Session:
     def let_go_if_ended(self) -> None:
         """Free the steps' copies and batches. Unlike `close`, this is safe from any thread."""
         if not self.call.is_running():
-            self._runners = {}
+            self._drop_runners()
+
+    def _drop_runners(self) -> None:
+        runners, self._runners = self._runners, {}
+        for runner in runners.values():
+            runner.close()
 
     def close(self) -> None:
         for hook in [*self._steps.values(), *self._hooks]:
             hook.remove()
-        self._steps, self._hooks, self._runners = {}, [], {}
+        self._steps, self._hooks = {}, []
+        self._drop_runners()
 
     def begin_pass(self, mode: Mode) -> None:
+        self.job.watch.begin_pass()
         if runner := self._runners.get(mode):
             runner.begin_pass()
         if feed := self.job.feeds.get(mode):
@@ -87,6 +81,11 @@ class Session:
     def end_pass(self, mode: Mode) -> None:
         if feed := self.job.feeds.get(mode):
             feed.running = False
+
+    def end_epoch(self) -> None:
+        """Callbacks come next, and may need all the memory that they would have in a plain `fit`."""
+        for runner in self._runners.values():
+            runner.end_pass()
 
     def _make(self, mode: Mode, make: Any, force: bool = False) -> Any:
         if mode in self._steps:
@@ -113,7 +112,7 @@ class Session:
         if runner is None or refrozen or runner.engine.function is not function or runner.engine.is_stale(args):
             self.job.started.set()
             engine = backends.active().engine(self.model, mode, function)
-            runner = Runner(engine, self.job.options, self._experience[mode], self._listen, self._epochs, step)
+            runner = Runner(engine, self.job, self._experience[mode], self._listen, self._epochs, step)
             self._runners[mode] = runner
         return runner
 

@@ -17,6 +17,7 @@ class Forecast(NamedTuple):
     copies_fit: bool = False  # Of the large variables.
     next_batch_fits: bool = False
     spare: float = math.inf  # The bytes that are left, where passing them is fatal.
+    least_free: float = -math.inf  # With fewer bytes free, the step is no longer safe to run.
 
 
 @dataclass(frozen=True)
@@ -91,4 +92,4 @@ class Whole(Strategy):
     """The model's own step."""
 
     def run(self, batch: Batch, plan: Plan) -> Any:
-        return self.engine.run(batch)
+        return self.engine.run(batch.cut(0, batch.rows))  # If it is read only now, it is not kept.

@@ -83,7 +83,9 @@ def test_a_text_classifier_is_rescued_under_a_real_cap(on_oom):
 
 def resnet():
     from keras_hub import models
+    from keras_hub.src.utils import pipeline_model
 
+    pipeline_model.grain = None  # Where Grain is not installed, a task copies its arrays whole.
     stacks = {"stackwise_num_filters": [64], "stackwise_num_blocks": [1], "stackwise_num_strides": [1]}
     stem = {"input_conv_filters": [2], "input_conv_kernel_sizes": [1], "image_shape": (32, 32, 16)}
     backbone = models.ResNetBackbone.from_config({**stem, **stacks, "block_type": "basic_block_vd"})

@@ -19,7 +19,7 @@ from models import assert_close, assert_same_model, at_epoch, mlp, table, wide, 
 
 from keras_memguard import MemoryGuard, MemoryLogger, safe_fit, safe_predict
 from keras_memguard.monitoring import monitor
-from keras_memguard.state import undo
+from keras_memguard.state import snapshot, undo
 
 X, Y = table()
 QUIET = {"shuffle": False, "verbose": 0}
@@ -162,7 +162,7 @@ def test_no_model_is_kept_alive():
 
 def test_a_failure_after_a_snapshot_counts_the_lost_batches(monkeypatch, caplog):
     monkeypatch.setattr(undo, "_STEP_SHARE", 0)
-    monkeypatch.setattr(undo, "_RUN_SHARE", 1e-9)
+    monkeypatch.setattr(snapshot, "_RUN_SHARE", 1e-9)
     x, y = wide_data(16)
     model, expected = (wide(SGD(rate, 0.9), False, 2**15) for rate in (0.02, 0.01))
     with faults.nth(2):

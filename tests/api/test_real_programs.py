@@ -16,7 +16,7 @@ from step.test_recovery import FITTING, QUIET, heavy_job
 from strategies.test_accumulation import HUNGER, Hungry, room_for_hungry
 
 from keras_memguard import ArraySequence, is_out_of_memory, safe_fit
-from keras_memguard.state import undo
+from keras_memguard.state import snapshot, undo
 
 pytestmark = [pytest.mark.capped, pytest.mark.slow]
 only = pytest.mark.only
@@ -152,7 +152,8 @@ def squeezed_in_mid_epoch():
     """The only snapshot is from before the first step."""
     roomy, tight = room_for(1024, heavy_job), room_for(160, heavy_job)
     children.cap(roomy)
-    undo._STEP_SHARE, undo._RUN_SHARE, held = 0, 1e-9, []
+    children.unwatched()
+    undo._STEP_SHARE, snapshot._RUN_SHARE, held = 0, 1e-9, []
 
     def squeeze(step, logs):
         if step == 2:

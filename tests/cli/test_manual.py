@@ -69,7 +69,7 @@ def test_links_lead_somewhere():
 @slow
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("rescuing_a_fit", ["ResourceExhaustedError", "(requested 1024)"]), ("finding_a_leak", ["Stopped before"])],
+    [("rescuing_a_fit", ["ResourceExhaustedError", "(requested 1024)"]), ("finding_a_leak", ["has grown by"])],
 )
 def test_notebooks(name, expected, tmp_path, monkeypatch):
     import nbclient

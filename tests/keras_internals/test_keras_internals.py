@@ -113,7 +113,13 @@ def test_the_check_lists_every_private_attribute_that_is_used():
     source = "".join(path.read_text() for path in Path(check.__file__).parent.glob("*.py"))
     used = set(re.findall(r"(?<!\bself)\.(_[a-z]\w+)", source))
     listed = " ".join([*check.USED.values(), *check.USED_BY_BACKEND.values()]).split()
-    assert used.difference(listed) == {"_functions", "_getframe", "_replace"}  # Not Keras's.
+    assert used.difference(listed) == {
+        "_buffer_size",
+        "_functions",
+        "_input_dataset",
+        "_getframe",
+        "_replace",
+    }  # Not Keras's.
 
 
 @pytest.mark.core

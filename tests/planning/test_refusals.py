@@ -134,7 +134,7 @@ def test_an_overflowing_element_count_is_halved():
     assert report.events[0].message.startswith("A tensor is too large to index")
 
 
-def test_a_library_failure_gets_one_try_at_a_much_smaller_size():
+def test_a_library_failure_is_halved_and_raised_as_it_was_if_that_does_not_help():
     errors = []
 
     def cudnn():
@@ -142,12 +142,12 @@ def test_a_library_failure_gets_one_try_at_a_much_smaller_size():
         return errors[-1]
 
     with faults.above(20, error=cudnn):
-        assert safe_fit(mlp(), X, Y, 48, **QUIET).memguard.batch_size == 6
+        assert safe_fit(mlp(), X, Y, 48, **QUIET).memguard.batch_size == 12
     errors.clear()
     model = mlp()
     with faults.above(0, error=cudnn) as failed, pytest.raises(RuntimeError) as caught:
         safe_fit(model, X, Y, 48, **QUIET)
-    assert (caught.value, failed) == (errors[0], [("train", 48), ("train", 6)])
+    assert (caught.value, failed) == (errors[0], [("train", rows) for rows in (48, 24, 12, 6, 3, 2, 1)])
     assert_same_model(model, mlp(), 0)
 
 

@@ -58,7 +58,7 @@ def test_a_layer_too_large_for_its_optimizer_state():
 def test_a_diagnosis_that_finds_no_memory_for_itself_keeps_the_error():
     with (
         faults.above(0),
-        mock.patch("keras_memguard.reporting.diagnosis.gc", **{"get_objects.side_effect": MemoryError}),
+        mock.patch("keras_memguard.reporting.holders.gc", **{"get_objects.side_effect": MemoryError}),
     ):
         with pytest.raises(RuntimeError, match="OOM when allocating") as caught:
             safe_fit(mlp(), *table(), **QUIET)

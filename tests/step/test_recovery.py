@@ -130,6 +130,7 @@ def late_failure(folder, size):
         return model, first, model.fit(x, y, size, 2, **arguments).history
     roomy, tight = room_for(LATE * 2), room_for(LATE // 3)
     children.cap(roomy)
+    children.unwatched()
 
     def squeeze():
         held.append(children.ballast(roomy - tight)) if BACKEND == "tensorflow" else children.limit_data(tight)

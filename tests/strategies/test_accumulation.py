@@ -13,7 +13,7 @@ from models import NOISY, assert_close, assert_same_model, at_epoch, mlp, table,
 from needs import room_for
 
 from keras_memguard import safe_evaluate, safe_fit
-from keras_memguard.state import undo
+from keras_memguard.state import snapshot, undo
 
 QUIET = {"shuffle": False, "verbose": 0}
 ROWS, SIZE = 170, 100  # Pieces of 25 or 13, and a short last batch.
@@ -130,7 +130,7 @@ def all_weights():
 
 
 def added_by_steps(accumulate):
-    undo._STEP_SHARE, undo._RUN_SHARE = 0, 1e-9  # One snapshot, before the count starts.
+    undo._STEP_SHARE, snapshot._RUN_SHARE = 0, 1e-9  # One snapshot, before the count starts.
     model, x, marks = all_weights(), np.ones((32, 1024), "float32"), []
     start = at_epoch(1, lambda: marks.append(children.reset_high_water()))
     with faults.above(8):

@@ -21,6 +21,8 @@ def _name(device: Any) -> str:
 
 
 class JaxDevices(Devices):
+    dies_without_memory = True  # XLA reports a failure for its own buffers, and aborts for those of its libraries.
+
     def has_accelerator(self) -> bool:
         return jax.default_backend() != "cpu"
 
@@ -39,9 +41,6 @@ class JaxDevices(Devices):
     def cards(self) -> dict[str, tuple[int, str]]:
         gpus = [device for device in jax.local_devices() if device.platform == "gpu"]
         return {_name(device): (device.local_hardware_id, device.device_kind) for device in gpus}
-
-    def reserves_double(self) -> bool:
-        return True  # A step gives its memory back only after the next has taken its own.
 
 
 class JaxProcesses(Processes):

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import itertools
+import math
 import operator
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,11 +18,13 @@ from keras_memguard.backends.engine import inputs_of
 from keras_memguard.backends.jax.probes import JaxProbes
 from keras_memguard.backends.jax.tensors import JaxTensors, copied, local, put
 from keras_memguard.backends.jax.variables import JaxVariables
-from keras_memguard.core import Mode
+from keras_memguard.core import MIB, Mode
 from keras_memguard.keras_internals import trainers
 from keras_memguard.keras_internals.feed import Ticket
+from keras_memguard.memory import heap, host
 
 _SCAN_PAYS_FROM = {"train": 2000, "test": 700, "predict": 700}  # Steps, as it has to be compiled.
+_RELEASE_SECONDS = 0.1  # At the most.
 _add = jax.jit(lambda totals, values: jax.tree.map(operator.add, totals, values), donate_argnums=0)
 # A function that the user has compiled is traced again for each value of this, and so sees what a body has patched.
 _traced_for = jax.make_user_context(default_value=None)
@@ -30,13 +34,27 @@ _traces = itertools.count()
 class Program(NamedTuple):
     run: Any
     largest: int = 0  # The bytes of the largest value that it computes.
+    scratch: int = 0  # The bytes of the one buffer for its intermediate values.
+    outputs: int = 0  # The bytes of the results that need memory of their own.
 
 
 def _compile(function: Any, *args: Any) -> Program:
     traced = function.trace(*args)
     values = [value.aval for equation in traced.jaxpr.eqns for value in equation.outvars]
     sizes = (value.size * value.dtype.itemsize for value in values if hasattr(value, "size"))
-    return Program(traced.lower().compile(), max(sizes, default=0))
+    compiled = traced.lower().compile()
+    if (need := compiled.memory_analysis()) is None:
+        return Program(compiled, max(sizes, default=0))
+    outputs = need.output_size_in_bytes - need.alias_size_in_bytes
+    return Program(compiled, max(sizes, default=0), need.temp_size_in_bytes, outputs)
+
+
+def _await_release(program: Program, before: float) -> None:
+    """On a CPU, a step gives its memory back on another thread, after the wait. The next must not come sooner."""
+    if before < math.inf and program.scratch > MIB:
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        while host.reserved() >= before + program.outputs + program.scratch / 2 and time.monotonic() < deadline:
+            time.sleep(_RELEASE_SECONDS / 1000)
 
 
 def _signature(tree: Any) -> Any:
@@ -52,7 +70,7 @@ class JaxEngine(Engine):
     def __init__(self, model: Any, mode: Mode, function: Any) -> None:
         super().__init__(model, mode, function)
         self.has_analysis = self._jit = bool(model.jit_compile) and not model.run_eagerly
-        self.is_eager = not self._jit
+        self.is_eager = self.compiles_each_size = not self._jit  # Each operation apart.
         self.mesh = self._replicated = None
         if distribution := keras.distribution.distribution():
             self.mesh = distribution.device_mesh.backend_mesh
@@ -178,9 +196,15 @@ class JaxEngine(Engine):
     def _inputs(self) -> tuple[list[Any], list[Any]]:
         return self.variables.get(self.variables.donated), self.variables.get(self.variables.kept)
 
-    def program(self, batch: Batch) -> Program:
-        """That of the model's step."""
-        return self._program(None, self._placed(batch), None)
+    def program(self, batch: Batch, body: Body | None = None) -> Program:
+        """By default, that of the model's step."""
+        return self._program(body, self._placed(batch), None)
+
+    def forget(self, shapes: tuple[tuple[int, ...], ...]) -> None:
+        if self.is_eager and jax.default_backend() == "cpu":
+            jax.clear_caches()
+        for key in [key for key in self._programs if tuple(shape for shape, _ in key[-1][1]) == shapes]:
+            del self._programs[key]
 
     def prepare(self, batch: Batch) -> None:
         self.program(batch)
@@ -193,6 +217,7 @@ class JaxEngine(Engine):
         if not self._jit:
             data = jax.tree.map(jax.numpy.asarray, data)
         variables = self.variables
+        before = host.reserved() if heap.Tight.is_on() and wait else math.inf
         donated, result, changed = program.run(*self._inputs(), data, args, totals)
         variables.set(variables.donated, donated)
         if self._beside:
@@ -201,6 +226,7 @@ class JaxEngine(Engine):
         if wait:
             outputs = jax.tree.leaves((result, donated, changed))
             jax.block_until_ready(outputs[:1] if self._jit else outputs)
+            _await_release(program, before)
         variables.set(map(variables.kept.__getitem__, changed), changed.values())
         return result
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from keras_memguard.backends import Batch, Probes
+from keras_memguard.backends import Batch, Body, Probes
 from keras_memguard.backends.jax.tensors import local
 from keras_memguard.backends.probes import run_stateless
 from keras_memguard.keras_internals import anatomy, trainers
@@ -44,8 +44,8 @@ class JaxProbes(Probes[Any]):
         largest = self.engine.program(batch).largest if jax.default_backend() == "cpu" else 0
         return self.analysis(batch) + _FUSED_COPIES * largest // (jax.process_count() if self.engine.mesh else 1)
 
-    def analysis(self, batch: Batch) -> int:
-        need = self.engine.program(batch).run.memory_analysis()
+    def analysis(self, batch: Batch, body: Body | None = None) -> int:
+        need = self.engine.program(batch, body).run.memory_analysis()
         if need is None:
             return 0
         inputs = need.argument_size_in_bytes - sum(slot.nbytes for slot in self.engine.variables.all)

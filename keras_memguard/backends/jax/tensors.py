@@ -1,11 +1,13 @@
 """JAX's arrays, which may be spread over devices and processes."""
 
+import gc
 from typing import Any
 
 import jax
 import numpy as np
 
 from keras_memguard.backends import Tensors
+from keras_memguard.core import MIB
 from keras_memguard.keras_internals.trainers import keep_64_bits
 
 copied = jax.jit(lambda arrays: jax.tree.map(jax.numpy.copy, arrays))
@@ -26,6 +28,16 @@ def put(sharding: Any, value: Any) -> Any:
     if sharding is None or sharding.is_fully_addressable:
         return jax.device_put(keep_64_bits(value), sharding)
     return jax.make_array_from_process_local_data(sharding, keep_64_bits(np.asarray(value)))
+
+
+def own_copy(value: Any) -> Any:
+    """A host array on the device, in memory of JAX's own, which can be donated."""
+    array = jax.block_until_ready(put(None, value))
+    is_shared = jax.default_backend() == "cpu" and array.unsafe_buffer_pointer() == np.asarray(value).ctypes.data
+    array = jax.block_until_ready(jax.numpy.array(array)) if is_shared else array
+    if array.nbytes > MIB:
+        gc.collect(0)  # JAX lets go of the host's array only at a collection.
+    return array
 
 
 class JaxTensors(Tensors):

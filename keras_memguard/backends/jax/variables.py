@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from keras_memguard.backends import State, Variables
-from keras_memguard.backends.jax.tensors import copied, local, put
+from keras_memguard.backends.jax.tensors import copied, local, own_copy, put
 from keras_memguard.core import Mode
 from keras_memguard.keras_internals import anatomy, trainers
 
@@ -98,8 +98,8 @@ class JaxVariables(Variables):
 
     def write(self, slot: Any, value: Any) -> None:
         if not isinstance(value, jax.Array):
-            value = put(self._replicated, np.array(value))
-            value = value if self._replicated else jax.numpy.array(value)  # A copy of JAX's own can be donated.
+            self.set([slot], [None])  # There may be no room for the old value beside the new.
+            value = put(self._replicated, np.array(value)) if self._replicated else own_copy(value)
         self.set([slot], [value])
 
     def is_damaged(self) -> bool:

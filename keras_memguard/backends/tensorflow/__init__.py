@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_memguard.backends import Backend, Device, Devices, Engine
+from keras_memguard.backends.tensorflow import placement
 from keras_memguard.backends.tensorflow.engine import TensorFlowEngine
 from keras_memguard.backends.tensorflow.replicas import MirroredEngine
 from keras_memguard.core import MIB, Mode
@@ -94,7 +95,7 @@ class TensorFlowDevices(Devices):
         return sum(t.shape.num_elements() * t.dtype.size for t in held.values() if t.dtype.is_numeric)
 
     def on_host(self) -> AbstractContextManager[Any]:
-        return tf.device("/CPU:0")
+        return placement.data_on_host()
 
 
 class TensorFlow(Backend):

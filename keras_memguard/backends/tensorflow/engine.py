@@ -15,6 +15,7 @@ from tensorflow.python.framework import op_callbacks
 from keras_memguard.backends import Batch, Body, Engine, Probes
 from keras_memguard.backends.probes import run_stateless
 from keras_memguard.backends.tensorflow.graphs import Graph, any_batch_size, any_slices, functions_inlined, looped
+from keras_memguard.backends.tensorflow.placement import users_device
 from keras_memguard.backends.tensorflow.tensors import TensorFlowTensors, as_tensor, is_absent
 from keras_memguard.backends.tensorflow.variables import TensorFlowVariables
 from keras_memguard.core import Mode, tolerating_faults
@@ -130,11 +131,11 @@ class TensorFlowEngine(Engine):
         return self._graph(batch, None, None, inputs), inputs
 
     def prepare(self, batch: Batch) -> None:
-        with tf.device(None):
+        with users_device():
             (super().prepare if self.is_eager else self.traced)(batch)
 
     def run(self, batch: Batch | None, body: Body | None = None, args: Any = None) -> Any:
-        with tf.device(None):  # Out of `Devices.on_host`.
+        with users_device():
             inputs = self._inputs(batch, args)
             graph = None if self.is_eager else self._graph(batch, body, args, inputs)
             with self._sparing():
@@ -151,7 +152,7 @@ class TensorFlowEngine(Engine):
             if (step, key) not in self.compiled:
                 self.compiled[step, key] = Graph(functools.partial(looped, step), list(map(any_batch_size, inputs)))
             self._graphs[key] = self.compiled[step, key]
-        with self._sparing():
+        with users_device(), self._sparing():
             stacked = self.variables.execute(self._graphs[key], inputs)
         return self.tensors.unstacked(stacked, len(batches))
 
@@ -165,7 +166,7 @@ class TensorFlowEngine(Engine):
 
 class TensorFlowProbes(Probes[TensorFlowEngine]):
     def _aside(self, function: Callable[[Any], Any], batch: Batch) -> Any:
-        with tf.device(None):
+        with users_device():
             return run_stateless(function, batch.map(as_tensor).data)
 
     def gradient(self, function: Callable[[Any], Any], inputs: Any) -> tuple[Any, Any]:

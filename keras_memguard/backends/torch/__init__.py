@@ -11,10 +11,8 @@ import torch.distributed
 
 from keras_memguard.backends import Backend, Device, Devices, Processes
 from keras_memguard.backends.torch.engine import TorchEngine
-from keras_memguard.backends.torch.tensors import current_device
-from keras_memguard.keras_internals import trainers
+from keras_memguard.backends.torch.tensors import as_tensor, current_device
 from keras_memguard.keras_internals.feed import Feed
-from keras_memguard.keras_internals.hooks import Hook
 
 
 class TorchDevices(Devices):
@@ -89,8 +87,8 @@ class Torch(Backend):
 
         return type("Stream", (), {"__iter__": start})()
 
-    def hooks_before(self, model: Any) -> list[Hook]:
-        return [trainers.torch_build_hook(model)]
+    def repeated(self, row: Any, count: int) -> Any:
+        return as_tensor(row).expand(count, *row.shape[1:])
 
     @contextlib.contextmanager
     def keeping_scopes(self) -> Iterator[None]:

@@ -50,4 +50,4 @@ class TorchTensors(Tensors):
     def to_host(self, tensor: Any) -> Any:
         if isinstance(tensor, torch.Tensor) and tensor.dtype != torch.bfloat16:
             return tensor.numpy(force=True)
-        return super().to_host(tensor)
+        return tensor if isinstance(tensor, np.ndarray) else super().to_host(tensor)

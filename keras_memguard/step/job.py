@@ -1,0 +1,23 @@
+"""What one guarded call was asked to do."""
+
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+from keras_memguard.core import Mode, Options
+from keras_memguard.data.collector import Collector
+from keras_memguard.keras_internals.feed import Feed
+from keras_memguard.planning.watch import Watch
+
+
+@dataclass
+class Job:
+    options: Options
+    loaders: list[Any]  # The user's datasets and generators.
+    feeds: dict[Mode, Feed] = field(default_factory=dict)  # For the data that is streamed.
+    collector: Collector | None = None
+    started: threading.Event = field(default_factory=threading.Event)  # Set when a step is first asked for.
+    watch: Watch = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.watch = Watch(self.options.memory_limit)
