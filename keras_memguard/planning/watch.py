@@ -24,6 +24,7 @@ class Watch:
         self._mapped: int | None = None
         self._last: tuple[int, int] | None = None  # A look's step, and the bytes then left before a kill.
         self._falls: deque[float] = deque(maxlen=_FALLS)  # What each step has kept, from one look to the next.
+        self._used = 0  # At all places together, at the latest look.
         self._step = 0
         self._due = 0.0
 
@@ -36,6 +37,7 @@ class Watch:
         self._step += 1
         if (start := time.monotonic()) < self._due:
             return True
+        before = self._used
         spare, fatal, falls = self._look(least_free)
         if spare < 0 or fatal.free < _next_fall(falls):
             backends.active().devices.collect()  # It may only be garbage.
@@ -43,14 +45,16 @@ class Watch:
         self._last, self._falls = (self._step, fatal.free), deque(falls, _FALLS)
         if fatal.free < (fall := _next_fall(falls)) and fatal.free + host.swap(fatal.name) < fall:
             raise Stuck(0)
-        is_steady = len(falls) == _FALLS and falls[-1] < MIB
+        is_steady = len(falls) == _FALLS and max(falls[-1], self._used - before) < MIB
         pause = min((time.monotonic() - start) / _LOOK_SHARE, 1) if is_steady else 0
         self._due = start + max(min(spare, fatal.free) / _FASTEST_GROWTH, pause)
         return spare >= 0
 
     def _look(self, least_free: float) -> tuple[float, host.Limit, list[float]]:
         """The bytes beyond `least_free`, the nearest limit that kills, and the latest falls."""
-        for place, used in _in_use().items():
+        in_use = _in_use()
+        self._used = sum(in_use.values())
+        for place, used in in_use.items():
             self._least[place] = min(used, self._least.get(place, used))
         fatal = min((limit for limit in host.limits() if limit.fatal), key=lambda limit: limit.free)
         latest = [(self._last[1] - fatal.free) / (self._step - self._last[0])] if self._last else []

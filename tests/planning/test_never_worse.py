@@ -132,7 +132,7 @@ def with_no_room_for_files():
     plain.optimizer.learning_rate = 0.005
     plain.fit(x, y, 4, **QUIET)
     # So little RAM that the file comes first.
-    with mock.patch.object(host, "tightest", lambda: host.Limit("", 20 * MIB, 0, False)), faults.above(4):
+    with mock.patch.object(host, "tightest", lambda: host.Limit("", 12 * MIB, 0, False)), faults.above(4):
         safe_fit(model, x, y, 8, **QUIET)
     assert_same_model(model, plain)
 
