@@ -21,9 +21,10 @@ class _Figures(ctypes.Structure):
 
 @functools.cache
 def _glibc() -> Any:
-    if sys.platform != "linux" or not hasattr(libc := ctypes.CDLL(None), "mallinfo2"):
+    if sys.platform != "linux" or not hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         return None
-    libc.mallinfo2.restype = _Figures
+    if hasattr(libc, "mallinfo2"):  # Since glibc 2.33.
+        libc.mallinfo2.restype = _Figures
     return libc
 
 
@@ -35,7 +36,7 @@ def trim() -> None:
 
 def idle() -> int:
     """The holes in the heap. They can be used again, but an rlimit counts them even after `trim`."""
-    return libc.mallinfo2().fordblks if (libc := _glibc()) else 0
+    return libc.mallinfo2().fordblks if hasattr(libc := _glibc(), "mallinfo2") else 0
 
 
 class Tight:
