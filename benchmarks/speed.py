@@ -20,8 +20,10 @@ def run_here(only, repeats):
     from contenders import CONTENDERS, OwnTime
     from workloads import workloads
 
+    from keras_memguard import backends
     from keras_memguard.planning.budget import peak_of
 
+    devices = backends.active().devices()
     logging.getLogger("keras_memguard").setLevel(logging.ERROR)
 
     def fresh(work, contender):
@@ -44,7 +46,7 @@ def run_here(only, repeats):
             if number == 0:
                 fresh(work, base)()  # The framework's own start-up.
             # In a round of their own, as watching the memory takes time.
-            peaks = {name: f"({peak_of(fresh(work, name)) / 2**20:.0f} MiB)" for name in names}
+            peaks = {name: f"({peak_of(devices, fresh(work, name)) / 2**20:.0f} MiB)" for name in names}
             rounds = [{name: timed(fresh(work, name)) for name in names[:: (-1) ** i]} for i in range(repeats)]
             ratios = {name: statistics.median(row[base] / row[name] for row in rounds) for name in others}
             plain = f"{statistics.median(row[base] for row in rounds):.2f} s {peaks[base]}"

@@ -118,7 +118,7 @@ def blind(until=()):
     from keras_memguard.planning import foresight
 
     budget = foresight.budget
-    foresight.budget = lambda memory_limit: budget(memory_limit) if until else None
+    foresight.budget = lambda *args: budget(*args) if until else None
 
 
 def unwatched():

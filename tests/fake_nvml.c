@@ -9,8 +9,10 @@
 #include <string.h>
 
 enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, NO_DRIVER = 9 };
+enum { RESERVE = 3 }; /* The MiB of each card that the driver keeps. */
 typedef unsigned long long bytes;
 typedef struct { unsigned pid; bytes used; unsigned gpu_instance, compute_instance; } Process;
+typedef struct { unsigned version; bytes total, reserved, unused, used; } Memory;
 typedef struct { char legacy[16]; unsigned domain, bus, device, id, sub_id; char bus_id[32]; } Pci;
 typedef struct { char name[64], uuid[64]; unsigned bus, count; bytes total, used; Process processes[4]; } Card;
 
@@ -70,8 +72,16 @@ int nvmlDeviceGetMigDeviceHandleByIndex(Card* card, unsigned index, Card** insta
   return NOT_FOUND;
 }
 
+/* Version 1 counts the driver's reserve as used. */
 int nvmlDeviceGetMemoryInfo(Card* card, bytes* memory) {
-  memory[0] = card->total << 20, memory[1] = (card->total - card->used) << 20, memory[2] = card->used << 20;
+  bytes used = card->used + RESERVE;
+  memory[0] = card->total << 20, memory[1] = (card->total - used) << 20, memory[2] = used << 20;
+  return card->total ? OK : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(Card* card, Memory* memory) {
+  bytes unused = card->total - card->used - RESERVE;
+  *memory = (Memory){memory->version, card->total << 20, RESERVE << 20, unused << 20, card->used << 20};
   return card->total ? OK : NOT_SUPPORTED;
 }
 

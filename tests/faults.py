@@ -41,7 +41,7 @@ def failing(when, error=None, early=False):
 
     # Collecting garbage takes longer than these tests' steps.
     no_collecting = mock.patch.object(backend.devices, "collect")
-    no_limit = mock.patch.object(foresight, "budget", lambda limit: None)
+    no_limit = mock.patch.object(foresight, "budget", lambda *_: None)
     with mock.patch.object(backend, "engine", engine), no_limit, no_collecting:
         yield failed
 

@@ -62,6 +62,7 @@ class Call:
         self._guard = self._choose_guard(options)
         self.options = self._guard.options
         check_job(model, self.options, mode)
+        self.devices = backends.active().devices(model)
         if backends.active().processes.rank() and self.can_stream:
             self.arguments["verbose"] = 0
         release.forget_last_failure()
@@ -79,8 +80,10 @@ class Call:
 
     def stream(self, mode: Mode, sequence: ArraySequence, padded: bool = False) -> None:
         """Put a feed in the place of this mode's arrays."""
-        room = functools.partial(room_to_read, self.options.memory_limit)
-        source = self._feeds[mode] = streaming.make_feed(sequence, room, dealt=mode != "predict", padded=padded)
+        room = functools.partial(room_to_read, self.devices, self.options.memory_limit)
+        source = self._feeds[mode] = streaming.make_feed(
+            sequence, self.devices, room, dealt=mode != "predict", padded=padded
+        )
         if mode == "train":
             self.report = Report(sequence.batch_size, streamed=True)
         if mode == self.mode:
@@ -92,10 +95,8 @@ class Call:
 
     def run(self, collector: Collector | None = None, **methods: Callable[..., Any]) -> Any:
         """`methods` stand in for the model's own meanwhile."""
-        backend, job = (
-            backends.active(),
-            Job(self.options, feed.loaders_among(self.arguments), self._feeds, collector),
-        )
+        backend = backends.active()
+        job = Job(self.options, self.devices, feed.loaders_among(self.arguments), self._feeds, collector)
         methods[f"make_{self.mode}_function"] = self._make_function
         with self.turn():
             try:
@@ -129,7 +130,7 @@ class Call:
             get("x") if get("validation_data") is None and get("validation_split") else get("validation_data")
         )
         wanted = "test" not in self._feeds and validation is not None and feed.are_arrays(validation)
-        return feed.arrays_kept(backends.active().devices.on_host) if wanted else contextlib.nullcontext()
+        return feed.arrays_kept(self.devices.on_host) if wanted else contextlib.nullcontext()
 
     def _with_data_that_fits(self, job: Job) -> Any:
         try:
@@ -140,8 +141,8 @@ class Call:
             let_go(error)
         message = "The data could not be copied to the device whole, so it is kept on the host."
         tell(self.report, Event("transfer", message, self.mode))
-        backends.active().devices.collect()
-        with backends.active().devices.on_host():
+        self.devices.collect()
+        with self.devices.on_host():
             return self._invoke(job)
 
     def _invoke(self, job: Job) -> Any:

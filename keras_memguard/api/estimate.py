@@ -116,7 +116,7 @@ def estimate_memory(
     size = anatomy.fixed_batch_size(model) or usual_size if batch_size is None else batch_size
     size = check_count("batch_size", size)
     release.forget_last_failure()
-    backends.active().devices.collect()
+    backends.active().devices(model).collect()
     unbuilt = anatomy.Unbuilt(anatomy.optimizers(model))
     try:
         with patched(model, train_function=None), backends.active().keeping_scopes():
@@ -167,9 +167,13 @@ def _fixed_costs(model: Any, size: int, limit: Budget | None) -> Estimate:
     )
 
 
-def _asked(memory_limit: int | None) -> Budget | None:
+def _here(model: Any, memory_limit: int | None) -> Budget | None:
+    return budget(backends.active().devices(model), memory_limit)
+
+
+def _asked(model: Any, memory_limit: int | None) -> Budget | None:
     """The budget that the verdict is for. Trials also have to stay within this machine's."""
-    return given_budget(memory_limit) if memory_limit else budget(None)
+    return given_budget(backends.active().devices(model), memory_limit) if memory_limit else _here(model, None)
 
 
 def _room(limit: Budget | None) -> float:
@@ -178,7 +182,7 @@ def _room(limit: Budget | None) -> float:
 
 def _unmeasured(model: Any, size: int, memory_limit: int | None) -> Estimate:
     """Not even one sample fits here. That says nothing of a larger limit, unless the fixed costs pass it too."""
-    fixed, here = _fixed_costs(model, size, _asked(memory_limit)), budget(memory_limit)
+    fixed, here = _fixed_costs(model, size, _asked(model, memory_limit)), _here(model, memory_limit)
     larger = memory_limit and here and here.total != memory_limit
     if larger and fixed.weights + fixed.optimizer_state + fixed.gradients <= (fixed.available or 0):
         return replace(fixed, max_batch_size=None)
@@ -187,7 +191,7 @@ def _unmeasured(model: Any, size: int, memory_limit: int | None) -> Estimate:
 
 def _measure(model: Any, samples: ArraySequence, size: int, memory_limit: int | None) -> Estimate:
     backend = backends.active()
-    fixed = _fixed_costs(model, size, budget(memory_limit))
+    fixed = _fixed_costs(model, size, _here(model, memory_limit))
     if fixed.available is not None and fixed.weights + fixed.optimizer_state > fixed.available:
         return _unmeasured(model, size, memory_limit)
 
@@ -208,7 +212,7 @@ def _measure(model: Any, samples: ArraySequence, size: int, memory_limit: int | 
             return _unmeasured(model, size, memory_limit)
         if engine.has_analysis and meter.failures:
             meter.measure(max(largest // 2, sizes[-1]))  # A second size gives the cost of a sample.
-        limit, here = _asked(memory_limit), _room(budget(memory_limit))
+        limit, here = _asked(model, memory_limit), _room(_here(model, memory_limit))
         if largest_fit(meter, sizes, lambda: here) == size:
             for _ in range(_TRIALS):
                 meter.confirm(size)

@@ -64,7 +64,10 @@ class MemoryGuard(Watcher):
     def _begin(self, mode: Mode) -> None:
         if self._session is None or mode == "train" or not self._session.call.is_running():
             self.close()
-            job, report = self.given or (Job(self.options, loaders_among(arguments())), Report())
+            job, report = self.given or (
+                Job(self.options, backends.active().devices(self.watched), loaders_among(arguments())),
+                Report(),
+            )
             self._narrator = Narrator(report, job)
             session = self._session = Session(self.watched, job, mode, self.epochs, self._narrator)
             session.open()
@@ -72,7 +75,9 @@ class MemoryGuard(Watcher):
                 self.report, self._leaking = report, False
             # Without `safe_fit`, nobody closes the session of a call that raises, so the monitor lets go of it.
             if mode == "train" or not self.given:
-                self._monitor = Monitor(session.call, session.let_go_if_ended, False, self.options.memory_limit)
+                self._monitor = Monitor(
+                    job.devices, session.call, session.let_go_if_ended, False, self.options.memory_limit
+                )
         self._session.begin_pass(mode)
 
     def _end(self, mode: Mode) -> None:
@@ -107,7 +112,7 @@ class MemoryGuard(Watcher):
         self.report.memory.append(monitor.row(epoch, finished=True))
         self._leaking = self._leaking or monitor.leak(epoch, epochs) is not None
         if self._leaking:  # It may only be garbage that Python has not got round to.
-            backends.active().devices.collect()
+            self._session.job.devices.collect()
             monitor.reread()
         is_news = self._leaking and not any(event.kind == "leak" for event in self.report.events)
         if is_news and (leak := monitor.leak(epoch, epochs)):

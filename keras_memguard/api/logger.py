@@ -62,7 +62,9 @@ class MemoryLogger(Watcher):
             number = backends.active().processes.rank()
             self._file = (self.path.with_suffix(f".{number}{self.path.suffix}") if number else self.path).absolute()
             logfile.start(self._file)
-        self._monitor = Monitor(KerasCall(), self._write_progress, reset=True)
+        self._monitor = Monitor(
+            backends.active().devices(self.watched), KerasCall(), self._write_progress, reset=True
+        )
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._due = time.monotonic() + _PROGRESS_SECONDS

@@ -88,7 +88,9 @@ def predict(model: keras.Model, *args: Any, out: Any = None, **kwargs: Any) -> A
             widened, sequence.batch_size = wide > sequence.batch_size, wide
         rows = len(sequence.rows[: steps and steps * sequence.batch_size])
         call.stream("predict", sequence, padded=widened)
-    collector = Collector(out, rows, widened, functools.partial(room_to_gather, call.options.memory_limit))
+    collector = Collector(
+        out, rows, widened, functools.partial(room_to_gather, call.devices, call.options.memory_limit)
+    )
     if call.callbacks:
         call.callbacks.insert(0, OutputRelay(collector))
     call.run(collector)

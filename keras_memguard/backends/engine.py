@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_memguard.backends.devices import Devices
 from keras_memguard.backends.probes import Probes
 from keras_memguard.backends.tensors import Batch, Tensors, UnreadBatch
 from keras_memguard.backends.variables import Variables
@@ -30,6 +31,7 @@ class Engine(ABC):
     """Stands in for `function`, which Keras has made for one mode's steps."""
 
     tensors: Tensors
+    devices: Devices
     variables: Variables
     probes: Probes[Any]
     has_analysis = False  # Whether the compiler tells a step's memory, so that it need not be run to be measured.

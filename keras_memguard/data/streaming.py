@@ -13,6 +13,7 @@ import keras
 import numpy as np
 
 from keras_memguard import backends
+from keras_memguard.backends import Devices
 from keras_memguard.backends.tensors import dense_bytes
 from keras_memguard.core import MIB
 from keras_memguard.data.sequence import ArraySequence
@@ -68,7 +69,9 @@ class _Block(NamedTuple):
     shared: bool = False
 
 
-def make_feed(sequence: ArraySequence, room: Callable[[], float], dealt: bool = True, padded: bool = False) -> Feed:
+def make_feed(
+    sequence: ArraySequence, devices: Devices, room: Callable[[], float], dealt: bool = True, padded: bool = False
+) -> Feed:
     """With several processes, each reads its own rows of every batch, unless they are not `dealt`.
 
     A `padded` last batch is filled up with copies of its last row, which saves compiling for its size.
@@ -97,7 +100,8 @@ def make_feed(sequence: ArraySequence, room: Callable[[], float], dealt: bool = 
 
     def batches() -> Generator[Any]:
         size_in_bytes = dense_bytes(one) * min(size, rows)
-        return _batches(sequence, blocks(), one, size_in_bytes <= _BLOCK or size_in_bytes <= room() * _AHEAD_SHARE)
+        ahead = size_in_bytes <= _BLOCK or size_in_bytes <= room() * _AHEAD_SHARE
+        return _batches(sequence, devices, blocks(), one, ahead)
 
     return Feed(batches, count, _stand_in(sequence, one), backend.as_dataset)
 
@@ -144,10 +148,17 @@ def _shares(sequence: ArraySequence, rank: int, processes: int, odd: int | None)
             yield _Block(index[even:], shared=True)
 
 
-def _batches(sequence: ArraySequence, blocks: Iterator[_Block], one: Any, ahead: bool) -> Generator[Any]:
+def _batches(
+    sequence: ArraySequence, devices: Devices, blocks: Iterator[_Block], one: Any, ahead: bool
+) -> Generator[Any]:
     """One pass over the data. What there is no room to read `ahead` is left for the step to read."""
     sequence.on_epoch_end()
-    read, size = functools.partial(_read, sequence), sequence.batch_size
+    size = sequence.batch_size
+
+    def read(rows: Any) -> Any:
+        with devices.scope():  # Sparse and ragged rows are the framework's own tensors.
+            return _read(sequence, rows)
+
     for block, data in _read_ahead(read, blocks) if ahead else zip(blocks, itertools.repeat(None)):
         if data is not None:
             yield from _slices(data, block, size)

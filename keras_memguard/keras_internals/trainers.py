@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 from keras.src.backend import compute_output_spec as compute_output_spec
-from keras.src.backend.common import global_state
+from keras.src.backend import device_scope
 from keras.src.backend.common.stateless_scope import get_stateless_scope as get_stateless_scope
 from keras.src.trainers.data_adapters import data_adapter_utils
 
@@ -70,6 +70,12 @@ def jax_note_state(model: Any, mode: str, state: Any) -> None:
     vars(model)["_jax_state"] = dict(zip(JAX_GROUPS[mode], state, strict=True))
 
 
+def jax_weights(model: Any) -> list[Any]:
+    """The values of the trainable weights, which are not in their variables during a call."""
+    taken = (getattr(model, "_jax_state", None) or {}).get("trainable_variables")
+    return taken or list(map(storage, model.trainable_variables))
+
+
 def jax_settle(model: Any) -> None:
     model.jax_state_sync()
     model._jax_state = None
@@ -100,8 +106,9 @@ def jax_hooks(model: Any) -> list[Hook]:
     return hooks
 
 
-def torch_device_scope() -> Any:
-    return global_state.get_global_attribute("torch_device")
+def torch_device() -> Any:
+    """That of this thread's `keras.device`, or else Keras's default."""
+    return sys.modules[device_scope.__module__].get_device()
 
 
 @contextlib.contextmanager

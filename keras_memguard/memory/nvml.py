@@ -97,7 +97,8 @@ def _process_name(pid: int) -> str:
 
 
 def _read(handle: Any) -> Card:
-    memory = _ask("GetMemoryInfo", handle)
+    # Version 1 of this call counts the driver's own reserve as used.
+    memory = _ask("GetMemoryInfo", handle, _library().nvmlMemory_v2)
     listed = _ask("GetComputeRunningProcesses", handle) or ()
     used = {process.pid: process.usedGpuMemory for process in listed}
     # In a container NVML lists the host's process numbers, so ours may not be found.
@@ -114,6 +115,6 @@ def _read(handle: Any) -> Card:
     )
 
 
-def cards(names: Mapping[int, str] | None = None) -> list[Card]:
-    """The visible cards in CUDA's order. `names` are the framework's names for them, by position."""
-    return [_read(handle) for handle in _visible(names or {})]
+def cards(names: Mapping[int, str]) -> dict[int, Card]:
+    """By CUDA's number, the cards that the framework has given `names` for; with none, all that are visible."""
+    return {number: _read(handle) for number, handle in enumerate(_visible(names)) if number in names or not names}

@@ -5,14 +5,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from keras_memguard import backends
+from keras_memguard.backends import Devices
 from keras_memguard.core.units import to_mib
 from keras_memguard.keras_internals.keras_call import KerasCall
 from keras_memguard.memory import host, nvml
-from keras_memguard.memory.peaks import Peaks
 from keras_memguard.memory.threads import repeating
 from keras_memguard.monitoring.leaks import Leak, Usage, find_leak
-from keras_memguard.planning.budget import HOST, read_usage, reset_marks
+from keras_memguard.planning.budget import HOST, peaks_on
 
 type Row = dict[str, Any]
 _SAMPLE_SECONDS = 0.1
@@ -21,22 +20,24 @@ _SCAN_SHARE = 0.0015  # Of the time, for looking at worker processes.
 
 
 class Monitor:
-    """With `reset`, peaks are exact, but the process's and the framework's own peak counters restart.
-
-    `tick` is called every so often while Keras's `call` runs, and once after it has raised.
-    """
+    """`tick` is called every so often while Keras's `call` runs, and once after it has raised."""
 
     def __init__(
-        self, call: KerasCall, tick: Callable[[], None], reset: bool, memory_limit: int | None = None
+        self,
+        devices: Devices,
+        call: KerasCall,
+        tick: Callable[[], None],
+        reset: bool,
+        memory_limit: int | None = None,
     ) -> None:
-        self._devices = backends.active().devices
+        self._devices = devices
         self._accelerator = self._devices.has_accelerator()
         self._cards = self._devices.cards()
         self._call, self._tick, self._memory_limit = call, tick, memory_limit
         self._started = self._next_scan = time.monotonic()
         self._workers = self._workers_peak = 0
         self._history: dict[str, list[Usage]] = {}
-        self._peaks = Peaks(read_usage, reset_marks if reset else None)
+        self._peaks = peaks_on(devices, reset)
         self._running = contextlib.ExitStack()
         self._running.enter_context(repeating(self._sample, _SAMPLE_SECONDS))
 
@@ -77,9 +78,8 @@ class Monitor:
             devices = {name: figures for name, figures in usage.items() if name != HOST}
             row |= _figures("gpu_", max(devices.values(), key=lambda figures: figures.peak))
             row["devices"] = {name: _figures("", figures) for name, figures in devices.items()}
-        if cards := nvml.cards(dict(self._cards.values())):
-            numbers = [number for number, _ in self._cards.values()] or range(len(cards))
-            row["nvml"] = [_card(number, cards[number]) for number in sorted(set(numbers)) if number < len(cards)]
+        if cards := nvml.cards(self._cards):
+            row["nvml"] = [_card(number, card) for number, card in cards.items()]
         if finished:
             self._workers_peak = self._workers
             mapped = resident - host.private()  # Reading through a memmap is no leak.

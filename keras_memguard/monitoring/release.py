@@ -24,7 +24,7 @@ def forget_last_failure() -> None:
     if error is not None and classify(error) and not getattr(error, "_memguard_released", False):
         tracebacks.let_go(error)
         vars(error)["_memguard_released"] = True
-        backends.active().devices.collect()
+        backends.active().devices().collect()
 
 
 def release_memory() -> Released:
@@ -49,12 +49,12 @@ def release_memory() -> Released:
     backend = backends.active()
 
     def in_use() -> tuple[int, int]:
-        return host.resident(), sum(device.used for device in backend.devices.in_use())
+        return host.resident(), sum(device.used for device in backend.devices().in_use())
 
     before = in_use()
     if (error := tracebacks.last_error()) is not None:
         tracebacks.let_go(error)
     backend.drop_caches()
     gc.collect()  # Finalizers that run now free more for the next pass.
-    backend.devices.collect()
+    backend.devices().collect()
     return Released(*(max(old - new, 0) for old, new in zip(before, in_use(), strict=True)))

@@ -1,10 +1,12 @@
 """How much memory a step may add to what is in use, and how much one really adds."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from keras_memguard import backends
+from keras_memguard.backends import Devices
 from keras_memguard.memory import heap, host
 from keras_memguard.memory.peaks import Peaks, Reading
 from keras_memguard.memory.threads import repeating
@@ -41,19 +43,19 @@ class Budget(NamedTuple):
         return (self.free + self.holes) * _CLOSE_CALL + host.swap(self.name) if self.hard else math.inf
 
 
-def budget(memory_limit: int | None) -> Budget | None:
-    """The tightest limit on the device that computes, or None if none is known."""
-    backend = backends.active()
+def budget(devices: Devices, memory_limit: int | None) -> Budget | None:
+    """The tightest limit on the devices that compute, or None if none is known."""
     found = [
         Budget(f"on {device.name}", capacity - device.used, capacity, hard=False)
-        for device in backend.devices.in_use()
-        if (capacity := backend.devices.capacity(device))
+        for device in devices.in_use()
+        if (capacity := devices.capacity(device))
     ]
-    if not backend.devices.has_accelerator():
-        found += host_budgets()
+    if not devices.has_accelerator():
+        found += host_budgets(devices)
     if memory_limit:
-        found.append(given_budget(memory_limit))
-    if backend.processes.replicas() > 1:  # When a step fails on one, the others wait for it for good.
+        found.append(given_budget(devices, memory_limit))
+    # When a step fails on one replica, the others may wait for it for good.
+    if backends.active().processes.replicas() > 1 or devices.are_mirrored:
         found = [limit._replace(hard=True) for limit in found]
     return tightest(found)
 
@@ -62,8 +64,7 @@ def tightest(found: Iterable[Budget]) -> Budget | None:
     return min(found, key=lambda limit: limit.room, default=None)
 
 
-def host_budgets() -> list[Budget]:
-    devices = backends.active().devices
+def host_budgets(devices: Devices) -> list[Budget]:
     cached, found = devices.cached_on_host(), []
     dies = devices.dies_without_memory and not devices.has_accelerator()
     for name, free, total, fatal in host.limits():
@@ -74,26 +75,25 @@ def host_budgets() -> list[Budget]:
     return found
 
 
-def on_host(memory_limit: int | None) -> list[Budget]:
+def on_host(devices: Devices, memory_limit: int | None) -> list[Budget]:
     """The limits on what is read and gathered."""
-    if memory_limit and not backends.active().devices.has_accelerator():
-        return [*host_budgets(), given_budget(memory_limit)]
-    return host_budgets()
+    if memory_limit and not devices.has_accelerator():
+        return [*host_budgets(devices), given_budget(devices, memory_limit)]
+    return host_budgets(devices)
 
 
-def room_to_read(memory_limit: int | None) -> float:
+def room_to_read(devices: Devices, memory_limit: int | None) -> float:
     """On a CPU, batches also count against the allocator's own limit."""
-    limit = None if backends.active().devices.has_accelerator() else budget(memory_limit)
+    limit = None if devices.has_accelerator() else budget(devices, memory_limit)
     return limit.usable if limit else host.tightest().free
 
 
-def room_to_gather(memory_limit: int | None) -> float:
-    return min(limit.most for limit in on_host(memory_limit))
+def room_to_gather(devices: Devices, memory_limit: int | None) -> float:
+    return min(limit.most for limit in on_host(devices, memory_limit))
 
 
-def given_budget(memory_limit: int) -> Budget:
+def given_budget(devices: Devices, memory_limit: int) -> Budget:
     """What the user's limit leaves, whatever this machine has."""
-    devices = backends.active().devices
     if devices.has_accelerator():
         used = max((device.used for device in devices.in_use()), default=0)
     else:
@@ -101,23 +101,27 @@ def given_budget(memory_limit: int) -> Budget:
     return Budget(_GIVEN, memory_limit - used, memory_limit, hard=True)
 
 
-def read_usage() -> Reading:
+def read_usage(devices: Devices) -> Reading:
     """(In use, high-water mark) for the host and for each device."""
-    devices = {device.name: (device.used, device.peak) for device in backends.active().devices.in_use()}
-    return {HOST: (host.resident(), host.high_water()), **devices}
+    on_devices = {device.name: (device.used, device.peak) for device in devices.in_use()}
+    return {HOST: (host.resident(), host.high_water()), **on_devices}
 
 
-def reset_marks() -> None:
-    host.reset_high_water()
-    backends.active().devices.reset_peaks()
+def peaks_on(devices: Devices, reset: bool) -> Peaks:
+    """With `reset` they are exact, but the process's and the framework's own peak counters restart."""
+
+    def reset_marks() -> None:
+        host.reset_high_water()
+        devices.reset_peaks()
+
+    return Peaks(functools.partial(read_usage, devices), reset_marks if reset else None)
 
 
-def peak_of(run: Callable[[], object]) -> int:
+def peak_of(devices: Devices, run: Callable[[], object]) -> int:
     """The most that `run` adds to the memory in use on any device that computes."""
-    devices = backends.active().devices
     heap.trim()
     cached = devices.cached_on_host()
-    peaks = Peaks(read_usage, reset_marks)
+    peaks = peaks_on(devices, reset=True)
     before = peaks.sample()
     with repeating(peaks.sample, _SAMPLE_SECONDS):
         run()

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 
-from keras_memguard import backends
 from keras_memguard.backends import Batch, Engine
 from keras_memguard.core import MIB, Options, tolerating_faults
 from keras_memguard.keras_internals import anatomy
@@ -38,20 +37,23 @@ class Foresight:
         self._tight: heap.Tight | None = None
         self.measured = Measured()
 
+    def budget(self) -> Budget | None:
+        return budget(self._engine.devices, self._options.memory_limit)
+
     def foresee(self, batch: Batch, sizes: list[int], failed: bool, obstacle: Obstacle) -> tuple[int, Forecast]:
         """The largest of `sizes` that a step can take."""
-        engine, undo, memory_limit = self._engine, self._undo, self._options.memory_limit
+        engine, undo = self._engine, self._undo
         sizes = self._readable(batch, sizes, obstacle)
         fit, bound, was_tight = sizes[0], math.inf, self._tight
         before = host.private() - anatomy.held_bytes(engine.model)  # Tracing may make variables, too.
         if not failed:
             bound = footprint(engine, self._prepared(batch, fit))
-        need, limit = bound, budget(memory_limit)
+        need, limit = bound, self.budget()
         is_near = limit and need + undo.state.large_bytes > limit.room * _NO_NEED_TO_MEASURE
         if limit and is_near:
             self._tighten()
-            backends.active().devices.collect()
-            limit = budget(memory_limit) or limit
+            self._engine.devices.collect()
+            limit = self.budget() or limit
             # Where failing is harmless, measure first only if that is quicker than a failure.
             if (limit.hard or failed or not engine.compiles_each_size) and not self._trials_fail:
                 fit, need = self._measure(batch, sizes[:1] if obstacle(None) else sizes, limit, before, obstacle)
@@ -77,7 +79,7 @@ class Foresight:
         return forecast._replace(spare=spare, least_free=min(need, free * _STILL_ALIKE))
 
     def _tighten(self) -> None:
-        if not backends.active().devices.has_accelerator():
+        if not self._engine.devices.has_accelerator():
             self._tight = self._tight or heap.Tight()
 
     def close(self) -> None:
@@ -85,7 +87,7 @@ class Foresight:
 
     def stop_fragmenting(self) -> bool:
         """After a failure of steps that had fitted. Returns whether holes in the heap may have been the cause."""
-        if self._tight or heap.idle() < _MANY_HOLES or not budget(self._options.memory_limit):
+        if self._tight or heap.idle() < _MANY_HOLES or not self.budget():
             return False
         self._tighten()
         return bool(self._tight)
@@ -94,7 +96,7 @@ class Foresight:
         """Those at which there is room to read the rows, and for the framework's copy of them."""
         if not batch.unread_bytes or obstacle(None):
             return sizes
-        most = room_to_read(self._options.memory_limit) / 2 / batch.unread_bytes * batch.rows
+        most = room_to_read(self._engine.devices, self._options.memory_limit) / 2 / batch.unread_bytes * batch.rows
         return [size for size in sizes if size <= most] or sizes[-1:]
 
     def _prepared(self, batch: Batch, rows: int) -> Batch:
@@ -112,7 +114,7 @@ class Foresight:
         meter = meter_for(self._engine, self._undo, lambda rows: batch.cut(0, rows))
         meter.may_fail = not limit.hard
         untraced = before + anatomy.held_bytes(self._engine.model)
-        room = Room(meter, self._engine, limit, lambda: budget(self._options.memory_limit), self._kept(), untraced)
+        room = Room(meter, self._engine, limit, self.budget, self._kept(), untraced)
         measured = False
         with tolerating_faults():  # The model may need more rows than a trial has.
             fit = largest_fit(meter, sizes, room.for_step)

@@ -22,7 +22,7 @@ _CLEARLY_MORE = 2
 
 def examine(stuck: Stuck, engine: Engine, undo: Undo, batch: Batch, options: Options) -> None:
     """Fill in the `bound` and the `metrics`, where that cannot end the process."""
-    limit = foresight.budget(options.memory_limit)
+    limit = foresight.budget(engine.devices, options.memory_limit)
     if not limit or not stuck.rows or undo.spoiled or backends.active().processes.count() > 1:
         return
     has_room = limit.free > _TO_COMPILE and (engine.has_analysis or stuck.rows in stuck.measured.survived)

@@ -46,7 +46,7 @@ class LossCheck:
         return found
 
     def _test_outputs(self, batch: Batch, size: int) -> Coupling:
-        limit = budget(self._options.memory_limit)
+        limit = budget(self._engine.devices, self._options.memory_limit)
         probe = OutputProbe(self._engine, _TOLERANCE)
         outputs = None
         try:

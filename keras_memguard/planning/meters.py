@@ -17,11 +17,11 @@ _STRIDE = 4  # A small measurement is trusted for at most this many times its ro
 
 def footprint(engine: Engine, batch: Batch) -> int:
     """A generous bound on what a step adds to the memory in use."""
-    return engine.probes.footprint(batch) + _reading(batch)
+    return engine.probes.footprint(batch) + _reading(engine, batch)
 
 
-def _reading(batch: Batch) -> int:
-    return 0 if backends.active().devices.has_accelerator() else batch.unread_bytes
+def _reading(engine: Engine, batch: Batch) -> int:
+    return 0 if engine.devices.has_accelerator() else batch.unread_bytes
 
 
 class Meter(ABC):
@@ -79,7 +79,7 @@ class Meter(ABC):
                     self._trial(piece)  # The first run also compiles and starts threads.
                 self._warm = rows
             need = self._trial(piece) if trial else engine.probes.analysis(piece, self._body)
-            need += _reading(piece)
+            need += _reading(engine, piece)
             self.needs[rows] = max(need, self.needs.get(rows, 0))
         except Exception as error:
             self.failures[rows] = shortage_from(error)
@@ -89,7 +89,7 @@ class Meter(ABC):
     def _trial(self, piece: Batch) -> int:
         _ = piece.leaves  # Reading is counted apart.
         with self._undo.trial():
-            return peak_of(lambda: self._engine.run(piece, self._body))
+            return peak_of(self._engine.devices, lambda: self._engine.run(piece, self._body))
 
     def line(self) -> tuple[float, float] | None:
         """(Fixed bytes, bytes per sample), through the two largest sizes measured."""

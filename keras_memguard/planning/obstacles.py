@@ -5,7 +5,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_memguard import backends
 from keras_memguard.backends import Batch, Engine
 from keras_memguard.core import classify
 from keras_memguard.keras_internals import anatomy, losses
@@ -136,7 +135,7 @@ def _compare(engine: Engine, few: Batch) -> str | None:
 
 def _tolerance(engine: Engine) -> float:
     halved = anatomy.is_half_precision(engine.model)
-    return _ROUNDING["half" if halved else "accelerator" if backends.active().devices.has_accelerator() else "cpu"]
+    return _ROUNDING["half" if halved else "accelerator" if engine.devices.has_accelerator() else "cpu"]
 
 
 def _close(a: Any, b: Any, tolerance: float) -> bool:

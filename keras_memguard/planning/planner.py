@@ -65,7 +65,7 @@ class Planner:
 
     def rule_out(self, batch: Batch, plan: Plan | None, failure: Exception) -> None:
         """Learn from a failure, or raise `Stuck` if it leaves nothing to try."""
-        backends.active().devices.collect()
+        self._engine.devices.collect()
         rows = min(plan.size if plan else self._offer(batch)[0], batch.rows)
         if not self._is_alone:
             raise Stuck(rows, "a step has failed in this process alone, and the others cannot repeat it")
@@ -97,7 +97,7 @@ class Planner:
 
     def _drop_copies(self, rows: int) -> bool:
         """Our own copies go before the batch shrinks. Returns whether that may help."""
-        undo, limit = self._undo, foresight.budget(self._options.memory_limit)
+        undo, limit = self._undo, self._foresight.budget()
         weighty = undo.state.large_bytes > (limit.total * foresight.NEGLIGIBLE if limit else _NEGLIGIBLE_BYTES)
         if helps := weighty and undo.copies_fit and rows < self._copies_failed_at:
             self._copies_failed_at = rows

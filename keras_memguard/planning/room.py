@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from keras_memguard import backends
 from keras_memguard.backends import Engine
 from keras_memguard.memory import heap, host
 from keras_memguard.planning.budget import Budget
@@ -53,7 +52,7 @@ class Room:
         heap.trim()
         self.limit = self.read_limit() or self.limit
         traces = self.engine.compiles_each_size or not self.engine.is_eager
-        if self.limit.hard and not self._seen and traces and not backends.active().devices.has_accelerator():
+        if self.limit.hard and not self._seen and traces and not self.engine.devices.has_accelerator():
             fresh = host.private() - self.untraced - self.limit.holes
             self._tracing = min(max(fresh, 0), self.limit.usable // 2)
         self._seen = self.meter.taken

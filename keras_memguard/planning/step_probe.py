@@ -9,7 +9,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_memguard import backends
 from keras_memguard.backends import Batch, Engine
 from keras_memguard.core import Cuts, even_cuts
 from keras_memguard.core.coupling import REPEATS, Tie, both_ends, differ, shuffled
@@ -28,7 +27,7 @@ class StepProbe:
 
     def __init__(self, engine: Engine, tolerance: float, summed: frozenset[int]) -> None:
         self.engine, self._tolerance, self._summed, self._shares = engine, tolerance, summed, Shares(engine)
-        self._between_sizes = max(tolerance, _BETWEEN_KERNELS * backends.active().devices.has_accelerator())
+        self._between_sizes = max(tolerance, _BETWEEN_KERNELS * engine.devices.has_accelerator())
 
     def test(self, batch: Batch, cuts: Cuts) -> Tie:
         engine, rows = self.engine, cuts[0][1]

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 
-from keras_memguard import backends
+from keras_memguard.backends import Devices
 from keras_memguard.core import MIB
 from keras_memguard.core.units import GIB
 from keras_memguard.memory import host
@@ -18,8 +18,8 @@ _FALLS = 3  # In a row, to tell growth from one large allocation.
 class Watch:
     """One for each guarded call."""
 
-    def __init__(self, memory_limit: int | None) -> None:
-        self._memory_limit = memory_limit
+    def __init__(self, devices: Devices, memory_limit: int | None) -> None:
+        self._devices, self._memory_limit = devices, memory_limit
         self._least: dict[str, int] = {}  # In use at each place, at any look.
         self._mapped: int | None = None
         self._last: tuple[int, int] | None = None  # A look's step, and the bytes then left before a kill.
@@ -40,7 +40,7 @@ class Watch:
         before = self._used
         spare, fatal, falls = self._look(least_free)
         if spare < 0 or fatal.free < _next_fall(falls):
-            backends.active().devices.collect()  # It may only be garbage.
+            self._devices.collect()  # It may only be garbage.
             spare, fatal, falls = self._look(least_free)
         self._last, self._falls = (self._step, fatal.free), deque(falls, _FALLS)
         if fatal.free < (fall := _next_fall(falls)) and fatal.free + host.swap(fatal.name) < fall:
@@ -52,7 +52,7 @@ class Watch:
 
     def _look(self, least_free: float) -> tuple[float, host.Limit, list[float]]:
         """The bytes beyond `least_free`, the nearest limit that kills, and the latest falls."""
-        in_use = _in_use()
+        in_use = self._in_use()
         self._used = sum(in_use.values())
         for place, used in in_use.items():
             self._least[place] = min(used, self._least.get(place, used))
@@ -60,23 +60,21 @@ class Watch:
         latest = [(self._last[1] - fatal.free) / (self._step - self._last[0])] if self._last else []
         self._mapped = self._mapped or host.mapped()
         # The pages of a memmap that a loader has read are resident, but the system takes them back.
-        mapped = 0 if backends.active().devices.has_accelerator() else max(host.mapped() - self._mapped, 0)
+        mapped = 0 if self._devices.has_accelerator() else max(host.mapped() - self._mapped, 0)
         given = self._memory_limit and self._memory_limit + mapped
-        limit = budget(given) if least_free >= 0 else None
+        limit = budget(self._devices, given) if least_free >= 0 else None
         spare = limit.usable + limit.holes - least_free if limit else fatal.free
         return spare, fatal, [*self._falls, *latest][-_FALLS:]
 
     def grown(self) -> dict[str, int]:
         """By place, what the memory in use has gained since steps have been running."""
-        return {place: used - self._least[place] for place, used in _in_use().items() if place in self._least}
+        return {place: used - self._least[place] for place, used in self._in_use().items() if place in self._least}
+
+    def _in_use(self) -> dict[str, int]:
+        on_devices = {device.name: device.used for device in self._devices.in_use()}
+        return {HOST: host.private() - self._devices.cached_on_host(), **on_devices}
 
 
 def _next_fall(falls: list[float]) -> float:
     """What the coming step will keep, with the batch that is loaded beside it."""
     return 2 * min(falls) if len(falls) == _FALLS else 0
-
-
-def _in_use() -> dict[str, int]:
-    devices = backends.active().devices
-    on_devices = {device.name: device.used for device in devices.in_use()}
-    return {HOST: host.private() - devices.cached_on_host(), **on_devices}

@@ -7,7 +7,6 @@ from typing import Any
 
 import keras
 
-from keras_memguard import backends
 from keras_memguard.core import MIB, format_bytes
 from keras_memguard.keras_internals import anatomy, feed
 from keras_memguard.planning.budget import HOST, Budget
@@ -78,12 +77,16 @@ def causes(scene: Scene) -> list[str]:
     lines = [text for size, text in found if size >= least]
     could_be_the_sample = scene.rows and not scene.apart and scene.bound > free / 2
     if not lines and could_be_the_sample and free > total * _SLIGHT:  # Nothing else is left to blame.
-        lines.append(_about_samples(scene.model, scene.costs))
+        lines.append(_about_samples(scene))
     # Listing every object takes memory, which must neither end the process nor hide the error.
     if scene.limit and scene.limit.hard and free < _TO_LIST_OBJECTS:
         return lines
     with contextlib.suppress(MemoryError):
-        lines += [text for size, text in sorted(holders(scene.model), reverse=True) if size >= total * WORTH_SAYING]
+        lines += [
+            text
+            for size, text in sorted(holders(scene.model, scene.job.devices), reverse=True)
+            if size >= total * WORTH_SAYING
+        ]
     return lines
 
 
@@ -105,7 +108,7 @@ def _in_the_data(scene: Scene) -> Iterator[Advice]:
     grown = job.watch.grown()
     size = grown.pop(HOST, 0) - outputs
     is_allocators = scene.limit and any(scene.limit.name == f"on {place}" for place in grown)
-    if is_allocators or (backends.active().devices.has_accelerator() and not scene.apart):
+    if is_allocators or (job.devices.has_accelerator() and not scene.apart):
         size = max(grown.values(), default=0)
     text = (
         f"The memory in use has grown by {format_bytes(max(size, 0))} since the first steps, which fitted. "
@@ -125,7 +128,7 @@ def _in_the_model(scene: Scene) -> Iterator[Advice]:
         yield costs.state, "\n".join(lines)
     if scene.rows:
         copies = _KEPT_IN_TRAINING if costs.training and not costs.is_measured else 1
-        yield costs.per_sample * copies * scene.rows, _about_samples(model, costs)
+        yield costs.per_sample * copies * scene.rows, _about_samples(scene)
 
 
 def _about_weights(model: Any, costs: Costs) -> Iterator[str]:
@@ -146,11 +149,12 @@ def _about_weights(model: Any, costs: Costs) -> Iterator[str]:
         yield f"{text}{', then ' * bool(rest)}{' and '.join(rest)}."
 
 
-def _about_samples(model: Any, costs: Costs) -> str:
+def _about_samples(scene: Scene) -> str:
+    model, costs = scene.model, scene.costs
     text = "One sample is too large: crop or downscale the inputs, or train on patches."
     if any(costs.outputs.values()):
         name = max(costs.outputs, key=lambda name: costs.outputs[name])
         text += f" The largest output is that of {name!r} ({format_bytes(costs.outputs[name])} per sample)."
-    if backends.active().devices.has_accelerator() and not anatomy.is_half_precision(model):
+    if scene.job.devices.has_accelerator() and not anatomy.is_half_precision(model):
         text += '\nThe dtype policy "mixed_float16" would about halve the activations.'
     return text

@@ -83,7 +83,7 @@ def explain_outside(error: Exception, model: Any, mode: Mode, job: Job) -> None:
     is_building = not callback and not is_loading and not job.started.is_set()
     is_running = is_building and "call" in names  # On one row, at the last.
     tracebacks.let_go(error)
-    backends.active().devices.collect()
+    job.devices.collect()
     costs = Costs(model, mode == "train")
     scene = _scene(model, job, costs, is_hosts=classify(error) == "host")
     scene.computing, scene.rows = is_building, int(is_running)
@@ -105,8 +105,14 @@ def _add(error: BaseException, heading: str, figures: str, lines: list[str]) -> 
 
 
 def _scene(model: Any, job: Job, costs: Costs, is_hosts: bool) -> Scene:
-    given, apart = job.options.memory_limit, is_hosts and backends.active().devices.has_accelerator()
-    return Scene(model, job, costs, tightest(on_host(given)) if apart else budget(given), apart=apart)
+    given, apart = job.options.memory_limit, is_hosts and job.devices.has_accelerator()
+    return Scene(
+        model,
+        job,
+        costs,
+        tightest(on_host(job.devices, given)) if apart else budget(job.devices, given),
+        apart=apart,
+    )
 
 
 def _free(limit: Budget | None) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_memguard import backends
+from keras_memguard.backends import Devices
 from keras_memguard.core import MIB, format_bytes
 from keras_memguard.keras_internals import anatomy
 from keras_memguard.memory import nvml
@@ -17,8 +17,8 @@ WORTH_SAYING = 0.05  # Of the memory.
 type Advice = tuple[float, str]  # The bytes that it would save, and what to do.
 
 
-def holders(model: Any) -> Iterator[Advice]:
-    devices, objects = backends.active().devices, gc.get_objects()
+def holders(model: Any, devices: Devices) -> Iterator[Advice]:
+    objects = gc.get_objects()
     if held := devices.hoarders(objects):
         yield (
             held,
@@ -40,7 +40,7 @@ def holders(model: Any) -> Iterator[Advice]:
     for device in devices.in_use():
         if (held := device.used - own) > MIB:
             yield held / 2, f"Tensors other than this model's hold {format_bytes(held)} on {device.name}."
-    for number, card in enumerate(nvml.cards(dict(devices.cards().values()))):
+    for number, card in nvml.cards(devices.cards()).items():
         for holder in card.holders[:3]:
             if holder.used is None or holder.used > (card.total or 0) * WORTH_SAYING:
                 amount = "some" if holder.used is None else format_bytes(holder.used)

@@ -93,7 +93,7 @@ class Narrator:
         tell(self.report, Event(kind, message, self._mode, self._epoch, self._step, **details))
 
     def _trouble(self, failure: Kind | None) -> str:
-        place = "GPU" if backends.active().devices.has_accelerator() and failure != "host" else "host"
+        place = "GPU" if self._job.devices.has_accelerator() and failure != "host" else "host"
         what = {
             None: f"Not enough {place} memory",
             "size_limit": "A tensor is too large to index",

@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from keras_memguard import backends
 from keras_memguard.backends import Engine, State
 from keras_memguard.core import classify, interrupts
 from keras_memguard.keras_internals import anatomy
@@ -33,7 +32,7 @@ class NoUndo(Exception):
 class Undo:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._variables, self._training = engine, engine.variables, engine.mode == "train"
-        self._accelerator = backends.active().devices.has_accelerator()
+        self._accelerator = engine.devices.has_accelerator()
         self._python = PythonState(engine.model) if engine.is_eager else None
         self.state = State([], [], [], 0)
         self.copies_fit = False  # As of the latest transaction.

@@ -4,6 +4,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any
 
+from keras_memguard.backends import Devices
 from keras_memguard.core import Mode, Options
 from keras_memguard.data.collector import Collector
 from keras_memguard.keras_internals.feed import Feed
@@ -13,6 +14,7 @@ from keras_memguard.planning.watch import Watch
 @dataclass
 class Job:
     options: Options
+    devices: Devices
     loaders: list[Any]  # The user's datasets and generators.
     feeds: dict[Mode, Feed] = field(default_factory=dict)  # For the data that is streamed.
     collector: Collector | None = None
@@ -20,4 +22,4 @@ class Job:
     watch: Watch = field(init=False)
 
     def __post_init__(self) -> None:
-        self.watch = Watch(self.options.memory_limit)
+        self.watch = Watch(self.devices, self.options.memory_limit)

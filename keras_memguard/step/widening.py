@@ -37,10 +37,9 @@ def _light_batch(model: Any, sequence: ArraySequence, options: Options) -> int:
     if not all(outputs):  # Of unknown size.
         outputs.append(int(_UNKNOWN_GROWTH * min(sequence.row_bytes, MIB)))
     per_sample = sum(outputs)
-    limit = budget(options.memory_limit)
-    room = min(
-        _WORKING_SET[backend.devices.has_accelerator()], limit.free * _FREE_SHARE if limit else _WORKING_SET[False]
-    )
+    devices = backend.devices(model)
+    limit = budget(devices, options.memory_limit)
+    room = min(_WORKING_SET[devices.has_accelerator()], limit.free * _FREE_SHARE if limit else _WORKING_SET[False])
     while size < min(_WIDEST, rows) and size * 2 * per_sample <= room:
         size *= 2
     return max(math.ceil(rows / math.ceil(rows / size)), sequence.batch_size)  # So the last is nearly full.

@@ -28,7 +28,7 @@ def matches(library, cases):
     for visible, names in cases:
         if visible is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = visible
-        found.append([card.uuid for card in nvml.cards(names)])
+        found.append([card.uuid for card in nvml.cards(names).values()])
     return found
 
 
@@ -37,6 +37,7 @@ def test_cards_are_matched_as_cuda_counts_them(fake_nvml):
         (None, {}, ["GPU-p4", "GPU-t4", "MIG-one"]),
         ("1, 0", {}, ["GPU-t4", "GPU-p4"]),
         ("0,1", {0: "T4", 1: "P4"}, ["GPU-t4", "GPU-p4"]),  # Fastest first.
+        ("0,1", {1: "T4"}, ["GPU-t4"]),  # The model is on that one alone.
         ("GPU-t,GPU-p4", {}, ["GPU-t4", "GPU-p4"]),
         ("MIG-two", {}, ["MIG-two"]),
         ("0,7,1", {}, ["GPU-p4"]),
@@ -52,9 +53,9 @@ def logged(library, cards, path):
     report = safe_fit(mlp(), *table(), verbose=0, callbacks=[MemoryLogger(path)]).memguard
     row = json.loads(path.read_text().splitlines()[-1])
     assert row.get("nvml") == report.memory[-1].get("nvml")
-    return [
-        [card[f"{key}_mb"] for key in ("reserved", "others", "total")] for card in row.get("nvml", [])
-    ], nvml.cards()
+    return [[card[f"{key}_mb"] for key in ("reserved", "others", "total")] for card in row.get("nvml", [])], list(
+        nvml.cards({}).values()
+    )
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,7 @@ def test_half_precision_does_not_hide_a_loss_that_nearly_adds_up():
 
 
 def test_the_allowance_for_a_cards_rounding_does_not_hide_a_loss_that_nearly_adds_up(monkeypatch):
-    monkeypatch.setattr(backends.active().devices, "has_accelerator", lambda: True)
+    monkeypatch.setattr(backends.active().devices, "has_accelerator", lambda _: True)
 
     def loss(y, z):  # Its pieces' gradients are about 0.4% off.
         return couplings.mean(y, z) + 0.025 * couplings.per_token(y, z)

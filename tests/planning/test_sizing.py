@@ -104,7 +104,7 @@ def within_limit(rows):
     limit = children.reset_high_water() + extra * MIB
     peaks, meters.peak_of = (
         [],
-        lambda run, measure=meters.peak_of: (measure(run), peaks.append(children.high_water()))[0],
+        lambda *args, measure=meters.peak_of: (measure(*args), peaks.append(children.high_water()))[0],
     )
     try:
         report = safe_fit(model, x, y, 2048, memory_limit=limit, **QUIET).memguard

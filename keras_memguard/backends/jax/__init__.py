@@ -1,46 +1,19 @@
-"""JAX as a whole: its devices and processes."""
+"""JAX as a whole: its processes and caches."""
 
 import atexit
 import faulthandler
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import keras
 import numpy as np
 
-from keras_memguard.backends import Backend, Device, Devices, Processes
+from keras_memguard.backends import Backend, Processes
+from keras_memguard.backends.jax.devices import JaxDevices
 from keras_memguard.backends.jax.engine import JaxEngine
 from keras_memguard.keras_internals import trainers
 
 _EXIT_SECONDS = 10
-
-
-def _name(device: Any) -> str:
-    return f"{device.platform.upper()}:{device.id}"
-
-
-class JaxDevices(Devices):
-    dies_without_memory = True  # XLA reports a failure for its own buffers, and aborts for those of its libraries.
-
-    def has_accelerator(self) -> bool:
-        return jax.default_backend() != "cpu"
-
-    def _stats(self) -> dict[str, dict[str, int]]:
-        found = {_name(device): device.memory_stats() for device in jax.local_devices()}
-        found = {name: stats for name, stats in found.items() if stats}
-        busy = {name: stats for name, stats in found.items() if stats.get("peak_bytes_in_use")}
-        return busy or dict(list(found.items())[:1])
-
-    def in_use(self) -> list[Device]:
-        return [Device(name, s["bytes_in_use"], s.get("peak_bytes_in_use", 0)) for name, s in self._stats().items()]
-
-    def capacity(self, device: Device) -> int | None:
-        return self._stats()[device.name].get("bytes_limit") or None
-
-    def cards(self) -> dict[str, tuple[int, str]]:
-        gpus = [device for device in jax.local_devices() if device.platform == "gpu"]
-        return {_name(device): (device.local_hardware_id, device.device_kind) for device in gpus}
 
 
 class JaxProcesses(Processes):
@@ -70,7 +43,7 @@ class JaxProcesses(Processes):
 
 
 class Jax(Backend):
-    engine, devices, processes = JaxEngine, JaxDevices(), JaxProcesses()
+    engine, devices, processes = JaxEngine, JaxDevices, JaxProcesses()
     empties_variables = True
     hooks, settle = staticmethod(trainers.jax_hooks), staticmethod(trainers.jax_settle)
 

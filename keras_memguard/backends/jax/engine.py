@@ -15,6 +15,7 @@ import numpy as np
 
 from keras_memguard.backends import Batch, Body, Engine
 from keras_memguard.backends.engine import inputs_of
+from keras_memguard.backends.jax.devices import JaxDevices
 from keras_memguard.backends.jax.probes import JaxProbes
 from keras_memguard.backends.jax.tensors import JaxTensors, copied, local, put
 from keras_memguard.backends.jax.variables import JaxVariables
@@ -65,12 +66,14 @@ def _signature(tree: Any) -> Any:
 class JaxEngine(Engine):
     tensors = JaxTensors()
     variables: JaxVariables
+    devices: JaxDevices
     can_load_beside = True
 
     def __init__(self, model: Any, mode: Mode, function: Any) -> None:
         super().__init__(model, mode, function)
         self.has_analysis = self._jit = bool(model.jit_compile) and not model.run_eagerly
         self.is_eager = self.compiles_each_size = not self._jit  # Each operation apart.
+        self.devices = JaxDevices(model)
         self.mesh = self._replicated = None
         if distribution := keras.distribution.distribution():
             self.mesh = distribution.device_mesh.backend_mesh
@@ -78,10 +81,10 @@ class JaxEngine(Engine):
             self.replicas = max(distribution.device_mesh.shape[0] // jax.process_count(), 1)
         elif self._jit:
             self.many_pays_from = 0
-        self.variables = JaxVariables(model, mode, self._jit and mode == "train", self._replicated)
+        self.variables = JaxVariables(model, mode, self._jit and mode == "train", self._replicated, self.devices)
         self.probes = JaxProbes(self)
         grouping = tuple(tuple(map(id, group)) for group in self.variables.groups)
-        self._programs = self.compiled.setdefault((grouping, tuple(self.variables.donated)), {})
+        self._programs = self.compiled.setdefault((grouping, tuple(self.variables.donated), *self.devices.all), {})
         self._bodies: dict[Any, Any] = {}
         self._beside: list[Callable[[], None]] = []  # What to call while the next step runs.
 
@@ -201,7 +204,7 @@ class JaxEngine(Engine):
         return self._program(body, self._placed(batch), None)
 
     def forget(self, shapes: tuple[tuple[int, ...], ...]) -> None:
-        if self.is_eager and jax.default_backend() == "cpu":
+        if self.is_eager and not self.devices.has_accelerator():
             jax.clear_caches()
         for key in [key for key in self._programs if tuple(shape for shape, _ in key[-1][1]) == shapes]:
             del self._programs[key]

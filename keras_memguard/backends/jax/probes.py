@@ -41,7 +41,7 @@ class JaxProbes(Probes[Any]):
     def footprint(self, batch: Batch) -> int:
         if self.engine.is_eager:
             return super().footprint(batch)
-        largest = self.engine.program(batch).largest if jax.default_backend() == "cpu" else 0
+        largest = 0 if self.engine.devices.has_accelerator() else self.engine.program(batch).largest
         return self.analysis(batch) + _FUSED_COPIES * largest // (jax.process_count() if self.engine.mesh else 1)
 
     def analysis(self, batch: Batch, body: Body | None = None) -> int:
@@ -50,9 +50,7 @@ class JaxProbes(Probes[Any]):
             return 0
         inputs = need.argument_size_in_bytes - sum(slot.nbytes for slot in self.engine.variables.all)
         each = need.temp_size_in_bytes + need.output_size_in_bytes - need.alias_size_in_bytes + max(inputs, 0)
-        return each * (
-            self.engine.replicas if jax.default_backend() == "cpu" else 1
-        )  # CPU devices share one memory.
+        return each * (1 if self.engine.devices.has_accelerator() else self.engine.replicas)  # CPUs share a memory.
 
     @contextlib.contextmanager
     def _counting(self, sizes: list[int]) -> Iterator[None]:

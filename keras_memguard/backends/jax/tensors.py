@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from keras_memguard.backends import Tensors
+from keras_memguard.backends.jax.devices import is_host
 from keras_memguard.core import MIB
 from keras_memguard.keras_internals.trainers import keep_64_bits
 
@@ -33,7 +34,7 @@ def put(sharding: Any, value: Any) -> Any:
 def own_copy(value: Any) -> Any:
     """A host array on the device, in memory of JAX's own, which can be donated."""
     array = jax.block_until_ready(put(None, value))
-    is_shared = jax.default_backend() == "cpu" and array.unsafe_buffer_pointer() == np.asarray(value).ctypes.data
+    is_shared = is_host(array.device) and array.unsafe_buffer_pointer() == np.asarray(value).ctypes.data
     array = jax.block_until_ready(jax.numpy.array(array)) if is_shared else array
     if array.nbytes > MIB:
         gc.collect(0)  # JAX lets go of the host's array only at a collection.

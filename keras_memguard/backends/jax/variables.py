@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from keras_memguard.backends import State, Variables
+from keras_memguard.backends import Devices, State, Variables
 from keras_memguard.backends.jax.tensors import copied, local, own_copy, put
 from keras_memguard.core import Mode
 from keras_memguard.keras_internals import anatomy, trainers
@@ -30,9 +30,9 @@ def _untracked(values: list[Any]) -> UserList[Any]:
 
 
 class JaxVariables(Variables):
-    def __init__(self, model: Any, mode: Mode, donates: bool, replicated: Any) -> None:
+    def __init__(self, model: Any, mode: Mode, donates: bool, replicated: Any, devices: Devices) -> None:
         super().__init__(model, mode)
-        self._replicated = replicated
+        self._replicated, self._devices = replicated, devices
         self.groups = [
             getattr(model.optimizer, "variables", []) if name == "optimizer_variables" else getattr(model, name)
             for name in trainers.JAX_GROUPS[mode]
@@ -99,7 +99,8 @@ class JaxVariables(Variables):
     def write(self, slot: Any, value: Any) -> None:
         if not isinstance(value, jax.Array):
             self.set([slot], [None])  # There may be no room for the old value beside the new.
-            value = put(self._replicated, np.array(value)) if self._replicated else own_copy(value)
+            with self._devices.scope():
+                value = put(self._replicated, np.array(value)) if self._replicated else own_copy(value)
         self.set([slot], [value])
 
     def is_damaged(self) -> bool:

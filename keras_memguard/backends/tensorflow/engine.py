@@ -14,6 +14,7 @@ from tensorflow.python.framework import op_callbacks
 
 from keras_memguard.backends import Batch, Body, Engine, Probes
 from keras_memguard.backends.probes import run_stateless
+from keras_memguard.backends.tensorflow.devices import TensorFlowDevices
 from keras_memguard.backends.tensorflow.graphs import Graph, any_batch_size, any_slices, functions_inlined, looped
 from keras_memguard.backends.tensorflow.placement import users_device
 from keras_memguard.backends.tensorflow.tensors import TensorFlowTensors, as_tensor, is_absent
@@ -46,7 +47,7 @@ class TensorFlowEngine(Engine):
         self._graphs: dict[Any, Graph] = {}
         self._bodies: dict[Body, dict[Any, Any]] = {}
         self.variables = TensorFlowVariables(model, mode, self._graphs.values(), self.compiled)
-        self.probes = TensorFlowProbes(self)
+        self.devices, self.probes = TensorFlowDevices(model), TensorFlowProbes(self)
         # The allocator grows by doubling, and takes all that an rlimit leaves if that is less.
         self._sparing = host.sparing if host.rlimits() else contextlib.nullcontext
 

@@ -14,6 +14,16 @@ from keras_memguard.core import Mode
 from keras_memguard.keras_internals import trainers
 
 
+def components(variable: Any) -> list[Any]:
+    """The framework's own variable on each replica."""
+    return [] if (value := trainers.storage(variable)) is None else list(getattr(value, "values", [value]))
+
+
+def _value(slot: Any) -> Any:
+    with tf.device(slot.device):  # It would be copied to the default device otherwise.
+        return slot.read_value()
+
+
 class TensorFlowVariables(Variables):
     """`graphs` is a live view of the steps that have been traced. `compiled` outlives the call."""
 
@@ -47,7 +57,7 @@ class TensorFlowVariables(Variables):
         return next((variable.value.device for variable in self.model.trainable_variables), "CPU:0")
 
     def slots(self, variable: Any) -> list[Any]:
-        return [] if (value := trainers.storage(variable)) is None else list(getattr(value, "values", [value]))
+        return components(variable)
 
     def captured(self) -> list[Any]:
         return [variable for graph in self._graphs for variable in graph.concrete.variables]
@@ -64,7 +74,7 @@ class TensorFlowVariables(Variables):
     def holder(self, slots: list[Any]) -> Callable[[], list[Any]]:
         # A tensor that has been read shares the variable's memory; the next write then goes elsewhere.
         def read() -> list[Any]:
-            return [slot.read_value() for slot in slots]
+            return list(map(_value, slots))
 
         self._share_on_read(slots)
         if self.model.run_eagerly or not slots:
@@ -87,7 +97,7 @@ class TensorFlowVariables(Variables):
 
     def read(self, slot: Any) -> Any:
         self._share_on_read([slot])
-        return TensorFlowTensors().to_host(slot.read_value())
+        return TensorFlowTensors().to_host(_value(slot))
 
     def write(self, slot: Any, value: Any) -> None:
         with tf.device(slot.device):
@@ -105,6 +115,6 @@ class TensorFlowVariables(Variables):
             spared = before is not None and now is not None and before - now < state.large_bytes / 2
             alive = spared or (all_held and not self._stepped)
             for slot in state.settings + state.small + ([] if alive else state.large):
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(slot.read_value()))
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(_value(slot)))
         self._damaged = False
         trainers.clear_losses(self.model)

@@ -9,6 +9,7 @@ import torch
 
 from keras_memguard.backends import Batch, Body, Engine, Probes
 from keras_memguard.backends.probes import run_stateless
+from keras_memguard.backends.torch.devices import TorchDevices
 from keras_memguard.backends.torch.tensors import TorchTensors, as_tensor, on_device
 from keras_memguard.backends.torch.variables import TorchVariables
 from keras_memguard.core import Mode
@@ -25,7 +26,7 @@ class TorchEngine(Engine):
 
     def __init__(self, model: Any, mode: Mode, function: Any) -> None:
         super().__init__(model, mode, function)
-        self.variables, self.probes = TorchVariables(model, mode), TorchProbes(self)
+        self.variables, self.devices, self.probes = TorchVariables(model, mode), TorchDevices(), TorchProbes(self)
 
     def receive(self, args: tuple[Any, ...]) -> Iterator[Batch]:
         return map(self.batch, args[0])

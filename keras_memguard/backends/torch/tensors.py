@@ -1,6 +1,5 @@
 """torch's tensors."""
 
-import functools
 from typing import Any
 
 import keras
@@ -8,19 +7,10 @@ import numpy as np
 import torch
 
 from keras_memguard.backends import Batch, Tensors
-from keras_memguard.keras_internals import trainers
+from keras_memguard.backends.torch.devices import current_device
 
 # Keras keeps these types, but takes longer to find that out than to copy a small batch.
 _AS_THEY_ARE = set(map(np.dtype, ("float32", "float16", "int32", "uint8", "bool")))
-
-
-def current_device() -> Any:
-    return _device(trainers.torch_device_scope())
-
-
-@functools.cache
-def _device(scope: Any) -> Any:
-    return keras.ops.convert_to_tensor(0).device
 
 
 def as_tensor(leaf: Any) -> Any:

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from keras_memguard.backends import State, Variables
-from keras_memguard.backends.torch.tensors import TorchTensors, current_device
+from keras_memguard.backends.torch.devices import current_device
+from keras_memguard.backends.torch.tensors import TorchTensors
 from keras_memguard.keras_internals import reach, trainers
 
 
@@ -17,7 +18,10 @@ def _generators() -> list[Any]:
     """The global generators, from which Dropout draws unless it was given a seed."""
     device = current_device()
     on_card = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-    return [torch.default_generator, *on_card]
+    return [
+        torch.default_generator,
+        *([torch.mps._get_default_mps_generator()] if device.type == "mps" else on_card),
+    ]
 
 
 def _is_storage(value: Any) -> bool:
