@@ -56,8 +56,8 @@ class Backend:
         """Forget compiled steps, and whatever else keeps dead models alive."""
         COMPILED.clear()
 
-    def hooks(self, model: Any) -> list[Hook]:
-        """Whatever else the model needs while it is guarded."""
+    def hooks(self, model: Any, settle: Callable[[], None]) -> list[Hook]:
+        """Whatever else the model needs while it is guarded. `settle` ends the steps that are still running."""
         return []
 
     def keeping_scopes(self) -> AbstractContextManager[Any]:

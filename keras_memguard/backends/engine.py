@@ -4,7 +4,7 @@ import contextlib
 import math
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -37,13 +37,18 @@ class Engine(ABC):
     has_analysis = False  # Whether the compiler tells a step's memory, so that it need not be run to be measured.
     compiles_each_size = False  # If so, measuring at small sizes is slow.
     is_eager = True  # Whether each step runs the model's Python code anew.
-    can_load_beside = False
+    is_async = False  # Whether a failure shows only to whoever waits for the step.
     many_pays_from: float = math.inf  # The steps in a run from which `run_many` earns back its compilation.
     replicas = 1  # In this process.
 
     def __init__(self, model: Any, mode: Mode, function: Any) -> None:
         self.model, self.mode, self.function = model, mode, function
         self.compiled = COMPILED.setdefault(function, {})
+        self._constants: dict[tuple[float, str], Any] = {}
+
+    def adopt(self, args: tuple[Any, ...]) -> None:
+        """Take the model's state from the arguments of Keras's function, if it is among them."""
+        return None
 
     @abstractmethod
     def receive(self, args: tuple[Any, ...]) -> Iterator[Batch]:
@@ -73,9 +78,18 @@ class Engine(ABC):
         """The pieces of a batch whose results are added up: each sample keeps its replica."""
         return (batch.cut(*bounds) for bounds in cuts)
 
+    def constant(self, value: float, dtype: str) -> Any:
+        """A number as an argument for a body. It is copied to the device only once."""
+        if (value, dtype) not in self._constants:
+            self._constants[value, dtype] = self._on_device(np.array(value, dtype))
+        return self._constants[value, dtype]
+
+    def _on_device(self, array: Any) -> Any:
+        return keras.ops.convert_to_tensor(array, array.dtype.name)
+
     def rows_in_step(self, batch: Batch) -> Any:
         """The rows that a body would see of this batch, as an argument for one."""
-        return np.float32(batch.rows)
+        return self.constant(batch.rows, "float32")
 
     def output_loss_weight(self, rows: Any) -> Any:
         """The weight that Keras gives a batch in the logged loss of each output."""
@@ -104,15 +118,20 @@ class Engine(ABC):
 
     @abstractmethod
     def run(self, batch: Batch | None, body: Body | None = None, args: Any = None) -> Any:
-        """Run `body`, by default the model's step. A failed allocation raises here, not later."""
+        """Run `body`, by default the model's step. A failed allocation raises here, unless within `start`."""
 
-    def run_many(self, batches: list[Batch], steps_in_run: int) -> list[Any]:
-        """Run the model's step on batches of one shape, with no wait between them."""
+    def run_many(self, batches: list[Batch], steps_in_run: int) -> Iterable[Any]:
+        """Run the model's step on batches of one shape, within `start`."""
         raise NotImplementedError
 
-    def load_beside(self, batch: Batch, load: Callable[[], None]) -> Batch:
-        """Call `load` while the next step runs. Returns a copy of that step's batch, which `load` cannot spoil."""
-        raise NotImplementedError
+    def start[T](self, work: Callable[[], T]) -> Callable[[], T]:
+        """Call `work`, and wait for none of its steps. The function that is returned does, and gives its result."""
+        result = work()
+        return lambda: result
+
+    def own(self, batch: Batch) -> Batch:
+        """The batch, safe from a loader that fills the same array again."""
+        return batch
 
     def add_gradients(self, batch: Batch, body: Body, args: Any, totals: list[Any]) -> tuple[Any, list[Any]]:
         """`run` a body that keeps `[gradients, anything]`, and add the former to the totals, which are used up."""

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -48,13 +48,17 @@ class Tensors:
             return gather(*outputs)
         return keras.tree.map_structure(gather, *outputs)
 
-    def unstacked(self, stacked: Any, count: int) -> list[Any]:
-        """The results of each of `count` steps, on the host."""
+    def unstacked(self, stacked: Any, count: int) -> Iterator[Any]:
+        """The results of each of `count` steps, which are not looked at before the first is asked for."""
         if type(stacked) is dict and not any(map(keras.tree.is_nested, stacked.values())) and stacked:
-            rows = zip(*map(self.to_host, stacked.values()), strict=True)
-            return [dict(zip(stacked, row, strict=True)) for row in rows]  # At a tenth of the general way's cost.
-        columns = [self.to_host(leaf) for leaf in keras.tree.flatten(stacked)]
-        return [keras.tree.pack_sequence_as(stacked, [c[i] for c in columns]) for i in range(count)]
+            for row in zip(*map(self._by_step, stacked.values()), strict=True):
+                yield dict(zip(stacked, row, strict=True))  # At a tenth of the general way's cost.
+        else:
+            columns = list(map(self._by_step, keras.tree.flatten(stacked)))
+            yield from (keras.tree.pack_sequence_as(stacked, [c[i] for c in columns]) for i in range(count))
+
+    def _by_step(self, stacked: Any) -> Any:
+        return self.to_host(stacked)
 
 
 class Batch:

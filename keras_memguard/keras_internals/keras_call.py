@@ -1,5 +1,6 @@
 """What a callback is not told about the `fit`, `evaluate` or `predict` that is calling it."""
 
+import math
 import sys
 from collections.abc import Mapping
 from types import FrameType
@@ -7,7 +8,7 @@ from typing import Any
 
 import keras
 
-from keras_memguard.keras_internals.feed import Feed, is_foreseeable
+from keras_memguard.keras_internals.feed import is_foreseeable
 
 _BATCH_HOOKS = [name for name in dir(keras.callbacks.Callback) if name.startswith("on_") and "batch" in name]
 _STOP_FLAGS = {"fit": "stop_training", "evaluate": "stop_evaluating", "predict": "stop_predicting"}
@@ -71,10 +72,10 @@ def steps_ahead() -> range:
     return range(step, steps.num_batches or 0)
 
 
-def asks_for_more() -> bool:
-    """Whether Keras will ask the user's loader for another batch before any callback acts."""
+def asks_for_more(taken: int) -> bool:
+    """Whether Keras will ask for more than so many batches, from the present one on, before a callback acts."""
     step, steps = _unwatched_pass() or (0, None)
-    return steps is not None and step + 1 != steps.num_batches and not isinstance(steps.data_adapter, Feed)
+    return steps is not None and step + taken < (steps.num_batches or math.inf)
 
 
 def is_validation(arguments: dict[str, Any]) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -81,8 +81,15 @@ def jax_settle(model: Any) -> None:
     model._jax_state = None
 
 
-def jax_hooks(model: Any) -> list[Hook]:
+def jax_hooks(model: Any, settle: Callable[[], None]) -> list[Hook]:
     get_state = model._get_jax_state
+    sync_name = "state_sync" if anatomy.KERAS_VERSION >= (3, 16) else "jax_state_sync"
+    sync = getattr(model, sync_name)
+
+    # Whoever looks at the variables has them filled by this, as has Keras when a pass ends early.
+    def settle_and_sync() -> None:
+        settle()
+        sync()
 
     # Keras empties the variables, and notes where their values are only after a step has returned.
     def note_state(purge_model_variables: bool = False, **groups: bool) -> Any:
@@ -93,7 +100,7 @@ def jax_hooks(model: Any) -> list[Hook]:
             model._purge_model_variables(**groups)
         return state
 
-    hooks = [Hook(model, "_get_jax_state", note_state)]
+    hooks = [Hook(model, "_get_jax_state", note_state), Hook(model, sync_name, settle_and_sync)]
     if (optimizer := getattr(model, "optimizer", None)) is not None:
         finalize, handling = optimizer.finalize_variable_values, sys.exception()
 

@@ -34,6 +34,7 @@ class Foresight:
     def __init__(self, engine: Engine, undo: Undo, options: Options, kept: Callable[[], int]) -> None:
         self._engine, self._undo, self._options, self._kept = engine, undo, options, kept
         self._trials_fail = False  # For some other reason than memory.
+        self._has_failed = False
         self._tight: heap.Tight | None = None
         self.measured = Measured()
 
@@ -43,6 +44,7 @@ class Foresight:
     def foresee(self, batch: Batch, sizes: list[int], failed: bool, obstacle: Obstacle) -> tuple[int, Forecast]:
         """The largest of `sizes` that a step can take."""
         engine, undo = self._engine, self._undo
+        self._has_failed |= failed
         sizes = self._readable(batch, sizes, obstacle)
         fit, bound, was_tight = sizes[0], math.inf, self._tight
         before = host.private() - anatomy.held_bytes(engine.model)  # Tracing may make variables, too.
@@ -60,7 +62,7 @@ class Foresight:
         if failed:
             self._prepared(batch, fit)
         if not limit:
-            return fit, Forecast(bound, copies_fit=True, next_batch_fits=True)
+            return fit, Forecast(bound, copies_fit=True, may_overlap=self._may_overlap(not self._has_failed))
         if need > limit.usable * _CROWDED and (is_near or engine.has_analysis):
             self._tighten()
         elif not failed:
@@ -68,15 +70,19 @@ class Foresight:
         return fit, self._forecast(batch, bound, need, limit)
 
     def _forecast(self, batch: Batch, bound: float, need: float, limit: Budget) -> Forecast:
-        copies, free = self._undo.state.large_bytes, limit.usable
+        # Where steps always overlap, each of the two has an undo point.
+        copies, free = self._undo.state.large_bytes * (1 + self._may_overlap(False)), limit.usable
         left = free * _LEAVES_ROOM - need - copies
-        forecast = Forecast(
-            bound, left >= 0 or copies <= free * NEGLIGIBLE, left >= _LOADING_BYTES * batch.elements
-        )
+        two_fit = left >= need + copies + _LOADING_BYTES * batch.elements and not (self._tight or self._has_failed)
+        forecast = Forecast(bound, left >= 0 or copies <= free * NEGLIGIBLE, self._may_overlap(two_fit))
         if not limit.hard:
             return forecast
         spare = max(limit.room - need, free * _ALWAYS_SPARE)
         return forecast._replace(spare=spare, least_free=min(need, free * _STILL_ALIKE))
+
+    def _may_overlap(self, two_fit: bool) -> bool:
+        """A card's steps use the same memory in turn. On a CPU, one may take its own before the last is back."""
+        return self._engine.is_async and (two_fit or self._engine.devices.has_accelerator())
 
     def _tighten(self) -> None:
         if not self._engine.devices.has_accelerator():

@@ -47,14 +47,22 @@ class Planner:
     def plan_for(self, batch: Batch) -> Plan:
         """May raise `Stuck`, or run out of memory in tracing."""
         plan = self.known(batch)
-        if plan and self._is_alone and not self._watch.still_has(plan.forecast.least_free):
-            self._start_over()
+        if plan and not self.still_holds(plan):
             plan = None
+        if self._watch.is_fatal:
+            raise Stuck(0)
         if plan is None or not (self._is_alone or self._processes.needs_even_shards):
             plan = self._plans[batch.shapes, batch.shared] = (
                 self._make(batch) if self._is_alone else self._agree(batch, plan)
             )
         return plan
+
+    def still_holds(self, plan: Plan) -> bool:
+        """Whether there is as much memory as when it was made. Ask once for each step."""
+        if self._is_alone and not self._watch.still_has(plan.forecast.least_free):
+            self._start_over()
+            return False
+        return True
 
     def known(self, batch: Batch) -> Plan | None:
         return self._plans.get((batch.shapes, batch.shared))

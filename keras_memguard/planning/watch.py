@@ -8,7 +8,6 @@ from keras_memguard.core import MIB
 from keras_memguard.core.units import GIB
 from keras_memguard.memory import host
 from keras_memguard.planning.budget import HOST, budget
-from keras_memguard.planning.stuck import Stuck
 
 _FASTEST_GROWTH = 8 * GIB  # Bytes a second. The looks are so close that this cannot get past them.
 _LOOK_SHARE = 0.01  # Of the time, while nothing is growing.
@@ -27,13 +26,14 @@ class Watch:
         self._used = 0  # At all places together, at the latest look.
         self._step = 0
         self._due = 0.0
+        self.is_fatal = False  # Whether the process would not survive the next step.
 
     def begin_pass(self) -> None:
         """What callbacks take between two epochs does not tell what the next step will."""
         self._last = None
 
     def still_has(self, least_free: float) -> bool:
-        """Whether so much is free for the next step. Raises `Stuck` if the process would not survive that."""
+        """Whether so much is free for the next step."""
         self._step += 1
         if (start := time.monotonic()) < self._due:
             return True
@@ -43,12 +43,11 @@ class Watch:
             self._devices.collect()  # It may only be garbage.
             spare, fatal, falls = self._look(least_free)
         self._last, self._falls = (self._step, fatal.free), deque(falls, _FALLS)
-        if fatal.free < (fall := _next_fall(falls)) and fatal.free + host.swap(fatal.name) < fall:
-            raise Stuck(0)
+        self.is_fatal = fatal.free < (fall := _next_fall(falls)) and fatal.free + host.swap(fatal.name) < fall
         is_steady = len(falls) == _FALLS and max(falls[-1], self._used - before) < MIB
         pause = min((time.monotonic() - start) / _LOOK_SHARE, 1) if is_steady else 0
         self._due = start + max(min(spare, fatal.free) / _FASTEST_GROWTH, pause)
-        return spare >= 0
+        return spare >= 0 and not self.is_fatal
 
     def _look(self, least_free: float) -> tuple[float, host.Limit, list[float]]:
         """The bytes beyond `least_free`, the nearest limit that kills, and the latest falls."""

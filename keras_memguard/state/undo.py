@@ -17,12 +17,16 @@ from keras_memguard.keras_internals import anatomy
 from keras_memguard.keras_internals.python_state import PythonState, Restore
 from keras_memguard.memory import host
 from keras_memguard.memory.tracebacks import let_go
+from keras_memguard.state import tallies
 from keras_memguard.state.snapshot import Snapshot
 
 _STEP_SHARE = 0.02  # Of a step's time, for an undo point.
 _BYTES_PER_SECOND = {False: 4e9, True: 2e11}  # Copying on a CPU, and on an accelerator.
 _HOST_SHARE = 0.1  # Of the free RAM. A larger snapshot goes to a file, if it can.
 _LAST_RESORT_SHARE = 0.8
+
+
+type Point = Callable[[bool], None]  # Goes back, at any cost if it is given True.
 
 
 class NoUndo(Exception):
@@ -38,10 +42,12 @@ class Undo:
         self.copies_fit = False  # As of the latest transaction.
         self._holders: dict[bool, Callable[[], list[Any]]] = {}
         self._snapshot: Snapshot | None = None
-        self._point: Callable[[bool], None] | None = None
+        self._open: list[Point] = []  # Those of the transactions that have not ended, oldest first.
+        self._failed: Point | None = None  # Until it has been gone back to.
+        self._optimizers: list[Any] = []
         self._lost = 0
         self.spoiled = False  # Whether a step has changed weights of which there was no copy.
-        self._step_seconds = 0.0
+        self._step_seconds = self._committed_at = 0.0
         self._unbuilt: tuple[anatomy.Unbuilt, set[int]] | None = None
 
     @contextlib.contextmanager
@@ -49,20 +55,23 @@ class Undo:
         """If the block raises, it leaves no trace. With no `batches`, it is a trial and never leaves one.
 
         A `risky` step has a shape that has not run yet, so its failure must lose no earlier batch.
+        One may begin before the last has ended. If that then fails, it takes this one back too.
         """
         self._roll_back()  # In case the last attempt to do so ran out of memory itself.
         self.copies_fit = copies_fit
-        self._point, start = self._hold(risky, batches), time.perf_counter()
+        point, start = self._hold(risky, batches), time.perf_counter()
+        self._open.append(point)
         try:
             yield
         except BaseException as error:
             if is_shortage := bool(classify(error)):
                 let_go(error)  # Undoing needs the memory that its traceback holds.
-            self._roll_back(at_any_cost=is_shortage)
+            self._take_back(point, at_any_cost=is_shortage)
             raise
-        if batches:
-            self._commit(batches, time.perf_counter() - start)
-        self._roll_back()
+        if batches and point in self._open:
+            self._open.remove(point)
+            self._commit(batches, start)
+        self._take_back(point)
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
@@ -76,7 +85,7 @@ class Undo:
         state, model = self._variables.state(), self._engine.model
         if [list(map(id, slots)) for slots in state[:3]] != [list(map(id, slots)) for slots in self.state[:3]]:
             self.drop()
-        self.state = state
+        self.state, self._optimizers = state, anatomy.optimizers(model) if self._training else []
         if not self._step_seconds:  # The first eager step makes optimizers' and metrics' variables as it goes.
             self._unbuilt = anatomy.Unbuilt(anatomy.optimizers(model)), set(map(id, model.metrics_variables))
 
@@ -98,12 +107,22 @@ class Undo:
         lost, self._lost = self._lost, 0
         return lost
 
-    def _hold(self, risky: bool, batches: int) -> Callable[[bool], None]:
-        """An undo point, as the function that goes back to it."""
-        state, variables = self.state, self._variables
-        cheap = state.large_bytes / _BYTES_PER_SECOND[self._accelerator] <= _STEP_SHARE * self._step_seconds
+    def needs_snapshot(self, copies_fit: bool, batches: int) -> bool:
+        """Whether the next transaction would begin with one, for which all before it must have ended."""
+        return self._training and not self._holds_all(copies_fit, False, batches) and self._is_stale(risky=False)
+
+    def _holds_all(self, copies_fit: bool, risky: bool, batches: int) -> bool:
+        cheap = self.state.large_bytes / _BYTES_PER_SECOND[self._accelerator] <= _STEP_SHARE * self._step_seconds
         wanted = cheap or batches > 1 or (risky and not self._training)
-        whole, mark = not state.large or (self.copies_fit and wanted), None
+        return not self.state.large or (copies_fit and wanted)
+
+    def _is_stale(self, risky: bool) -> bool:
+        old = self._snapshot
+        return not old or bool(old.batches_since and (risky or old.is_due()))
+
+    def _hold(self, risky: bool, batches: int) -> Point:
+        state, variables = self.state, self._variables
+        whole, mark = self._holds_all(self.copies_fit, risky, batches), None
         if not whole:
             self._holders.pop(True, None)
             if risky or self._training:
@@ -112,13 +131,13 @@ class Undo:
         slots = state.settings + state.small + (state.large if whole else [])
         if whole not in self._holders:
             self._holders[whole] = variables.holder(slots)
-        values, python = self._holders[whole](), self._python.hold() if self._python else None
-        return functools.partial(self._restore, slots, values, whole, mark, python)
+        others = [tallies.hold(self._optimizers), *([self._python.hold()] if self._python else [])]
+        return functools.partial(self._restore, slots, self._holders[whole](), whole, mark, others)
 
     def _renew_snapshot(self, risky: bool, is_trial: bool) -> None:
-        old = self._snapshot
-        if not old or (old.batches_since and (risky or old.is_due())) or (is_trial and not old.is_taken):
-            old = self._snapshot = None  # Its memory is needed for the next.
+        is_missing = is_trial and not (self._snapshot and self._snapshot.is_taken)
+        if (is_missing or self._is_stale(risky)) and not self._open:
+            self._snapshot = None  # Its memory is needed for the next.
             self._snapshot = Snapshot(self._variables, self.state.small + self.state.large, self._places(is_trial))
         if is_trial and self._snapshot and not self._snapshot.is_taken:
             raise NoUndo
@@ -135,8 +154,9 @@ class Undo:
     def _is_slight(self) -> bool:
         return self.state.large_bytes < host.tightest().free * _HOST_SHARE
 
-    def _commit(self, batches: int, seconds: float) -> None:
-        self._point, self._step_seconds = None, seconds / batches
+    def _commit(self, batches: int, start: float) -> None:
+        now = time.perf_counter()
+        self._step_seconds, self._committed_at = (now - max(start, self._committed_at)) / batches, now
         if not self._training:
             self._snapshot = None
         elif self._snapshot:
@@ -145,10 +165,16 @@ class Undo:
             self._unbuilt = None
             self.refresh()
 
+    def _take_back(self, point: Point, at_any_cost: bool = True) -> None:
+        if point in self._open:
+            self._failed = point
+            del self._open[self._open.index(point) :]
+            self._roll_back(at_any_cost)
+
     def _roll_back(self, at_any_cost: bool = True) -> None:
-        if self._point:
-            self._point(at_any_cost)
-            self._point = None
+        if self._failed:
+            self._failed(at_any_cost)
+            self._failed = None
 
     def _restore(
         self,
@@ -156,7 +182,7 @@ class Undo:
         values: list[Any],
         whole: bool,
         mark: object,
-        python: Restore | None,
+        others: list[Restore],
         at_any_cost: bool,
     ) -> None:
         """Unless `at_any_cost`, weights that are still usable are kept, rather than batches lost."""
@@ -173,8 +199,8 @@ class Undo:
             del restored[len(state.settings) :]
         for slot, value in restored:
             variables.write(slot, value)
-        if python:
-            python()
+        for restore in others:
+            restore()
         if self._unbuilt:
             optimizers, known = self._unbuilt
             optimizers.restore()

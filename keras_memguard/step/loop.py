@@ -20,9 +20,13 @@ class Loop:
         self._engine, self._undo, self._planner = engine, undo, planner
         self._told: set[object] = set()
 
-    def run(self, batch: Batch, emit: Callable[[Event], None]) -> Any:
+    def run(self, batch: Batch, emit: Callable[[Event], None], failure: Exception | None = None) -> Any:
+        """A `failure` is that of an attempt by the known plan, which has been undone."""
         planner, failures = self._planner, list[Exception]()
         try:
+            if failure:
+                failures.append(shortage_from(failure))
+                planner.rule_out(batch, planner.known(batch), failure)
             while True:
                 plan = None
                 try:

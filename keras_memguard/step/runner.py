@@ -1,38 +1,23 @@
-"""Take batches from Keras and hand them to the loop, faster where nobody could tell.
+"""Hand Keras's batches to the loop, or past it where they have a proven plan and nobody could tell.
 
-Small steps run ahead of Keras, many in one dispatch. A slow loader is asked for its next batch during a step.
+The host then keeps one dispatch ahead of the device, so it only ever waits for a step that has another behind it.
 """
 
-import contextlib
 import functools
-import itertools
-import math
-import time
 from collections import deque
 from typing import Any
 
 from keras_memguard.backends import Batch, Engine
-from keras_memguard.core import MIB
-from keras_memguard.keras_internals.keras_call import asks_for_more, steps_ahead
-from keras_memguard.memory.tracebacks import shortage_from
+from keras_memguard.keras_internals.keras_call import asks_for_more
 from keras_memguard.planning.planner import Planner
 from keras_memguard.planning.search import Experience
 from keras_memguard.state.undo import Undo
+from keras_memguard.step.dispatch import Dispatch, Finish
 from keras_memguard.step.events import Event, Listener, Ran
+from keras_memguard.step.intake import Intake
 from keras_memguard.step.job import Job
 from keras_memguard.step.loop import Loop
-from keras_memguard.strategies import Plan, Whole
-
-# Steps share a dispatch only while they are so small that dispatching is what takes the time.
-_LIGHT_STEP = 96 * MIB
-_LIGHT_BATCH = 2**18  # Elements.
-_FEWEST_STEPS = 4  # In a pass.
-_MOST_AHEAD = 64
-_MOST_ELEMENTS = 2**21  # In the batches of one dispatch.
-_SLOW_LOAD_SECONDS = 1e-3  # Where a batch takes longer, it gains more to load during a step.
-_MOST_SLOW_GROUPS = 2  # In a row. One may be the pipeline's start-up.
-
-type Loaded = tuple[list[Batch], Exception | None]  # The loader's error comes after the steps before it.
+from keras_memguard.strategies import Plan
 
 
 class Runner:
@@ -41,19 +26,16 @@ class Runner:
     def __init__(
         self, engine: Engine, job: Job, experience: Experience, listen: Listener, epochs: int, step: int
     ) -> None:
-        self.engine, self._listen, self._epochs = engine, listen, epochs
+        self.engine, self._listen = engine, listen
         self.step = step  # The batches that have run in this pass.
         self._undo = Undo(engine)
         self._planner = Planner(engine, self._undo, job.options, experience, job.watch)
         self._loop = Loop(engine, self._undo, self._planner)
+        self._intake = Intake(engine, epochs)
         self._execution = engine.model.steps_per_execution
-        self._ahead: deque[Any] = deque()  # The results of steps that have run before Keras asked, or an error.
-        self._early: tuple[Any, Loaded] | None = None  # An iterator, and what it gave before Keras asked.
-        self._group = 0  # The steps in a shared dispatch.
-        self._steps_in_run = 0
-        self._loaded_slowly = False
-        self._slow_groups = 0
-        self._may_share = engine.many_pays_from < math.inf
+        self._source: Any = None  # The iterator that the queue has come from.
+        self._queue: deque[Dispatch] = deque()
+        self._results: deque[Any] = deque()  # Of steps that have run before Keras asked, or an error.
 
     def begin_pass(self) -> None:
         self.step = 0
@@ -61,95 +43,91 @@ class Runner:
     def end_pass(self) -> None:
         self._undo.make_room()
 
+    def settle(self) -> None:
+        """Leave no step unfinished, as somebody is about to look at the model."""
+        if self._queue:
+            self._queue[0].end()
+
     def close(self) -> None:
+        self.settle()
         self._planner.close()
 
     def __call__(self, *args: Any) -> list[Any]:
         """The outputs of the batches in one of Keras's steps."""
-        if not self._ahead:
-            batches, error = self._take(args)
-            if len(batches) == 1:
-                self._ahead.append(self._run(self._loading_beside(batches[0], args)))
-            elif batches:
-                self._ahead.extend(self._run_together(batches) or list(map(self._run, batches)))
-            if error:
-                self._ahead.append(error)
-        results = [self._ahead.popleft() for _ in range(len(self._ahead) if self._execution > 1 else 1)]
+        self.engine.adopt(args)
+        if self._queue and args[-1] is not self._source:
+            self._queue.clear()
+        is_done = bool(self._results)
+        while not is_done:
+            is_done = self._advance(args).ends_load or self._execution == 1
+        results = [self._results.popleft() for _ in range(len(self._results) if self._execution > 1 else 1)]
         if isinstance(results[-1], Exception):
             raise results.pop()
         return results
 
-    def _take(self, args: tuple[Any, ...]) -> Loaded:
-        early, self._early = self._early, None
-        if early and early[0] is args[-1]:
-            return early[1]
-        # A slow pipeline's short buffer is soon full, and it then idles through the dispatch.
-        may_share = self._may_share and self._execution == 1 and self._slow_groups < _MOST_SLOW_GROUPS
-        if not (may_share and 1 < self._group <= len(steps_ahead())):
-            return self._load(args, self._execution)
-        loaded = self._load(args, self._group)
-        self._slow_groups = self._slow_groups + 1 if self._loaded_slowly else 0
-        self._may_share = len(loaded[0]) > 1
-        return loaded
-
-    def _load(self, args: tuple[Any, ...], count: int) -> Loaded:
-        batches: list[Batch] = []
-        start = time.perf_counter()
+    def _advance(self, args: tuple[Any, ...]) -> Dispatch:
+        """End the next dispatch, and put what comes of it among the results."""
+        if not self._queue:
+            self._load(args, 0)
+        self._start()
+        now = self._queue.popleft()
         try:
-            batches.extend(itertools.islice(self.engine.receive(args), count))
-        except Exception as error:
-            return batches, error
-        self._loaded_slowly = time.perf_counter() - start > _SLOW_LOAD_SECONDS * len(batches)
-        return batches, None if batches else StopIteration()
+            if now.is_running and not now.error and self._may_overlap(now.batches[0]):
+                taken = len(now.batches) if self._execution == 1 else self._execution
+                if not self._queue and asks_for_more(taken):
+                    self._load(args, taken)
+                self._start(beside_another=True)
+        finally:
+            now.end()
+            if now.failure and self._queue:
+                self._queue[0].forget()
+        if now.outputs is None and len(now.batches) > 1:  # Whatever the fault, single steps meet it again.
+            self._intake.stop_sharing()
+            self._queue.extendleft(reversed(now.singly()))
+            del now
+            return self._advance(args)
+        if now.outputs is None:
+            now.outputs = [self._loop.run(batch, self._relay, now.failure) for batch in now.batches]
+        self.step += len(now.batches)
+        self._results.extend([*now.outputs, *filter(None, [now.error])])
+        return now
 
-    def _loading_beside(self, batch: Batch, args: tuple[Any, ...]) -> Batch:
-        if self._loaded_slowly and self.engine.can_load_beside and self._execution == 1:
-            plan = self._planner.known(batch)
-            if plan and not plan.risky and plan.forecast.next_batch_fits and asks_for_more():
-                try:
-                    return self.engine.load_beside(batch, functools.partial(self._load_early, args))
-                except Exception as error:
-                    shortage_from(error)
-        return batch
+    def _load(self, args: tuple[Any, ...], taken: int) -> None:
+        loaded = Dispatch(*self._intake.take(args, taken))
+        self._source = args[-1]
+        plan = self._proven(loaded.batches[0]) if len(loaded.batches) > 1 else None
+        is_one = len(loaded.batches) < 2 or (plan and self._intake.can_share(loaded.batches, plan))
+        self._queue.extend([loaded] if is_one else loaded.singly())
 
-    def _load_early(self, args: tuple[Any, ...]) -> None:
-        self._early = args[-1], self._load(args, 1)
+    def _proven(self, batch: Batch) -> Plan | None:
+        plan = self._planner.known(batch)
+        return plan if plan and not plan.risky else None
 
-    def _run(self, batch: Batch) -> Any:
-        outputs = self._loop.run(batch, self._relay)
-        self.step += 1
-        return outputs
+    def _may_overlap(self, batch: Batch) -> bool:
+        return self.engine.is_async and (plan := self._proven(batch)) is not None and plan.forecast.may_overlap
+
+    def _start(self, beside_another: bool = False) -> None:
+        """Start the first in the queue, unless it has to go through the loop, or to wait for the one before."""
+        if not (self._queue and (dispatch := self._queue[0]).is_new and dispatch.batches):
+            return
+        first, count = dispatch.batches[0], len(dispatch.batches)
+        plan = self._proven(first)
+        if plan is None or not (self._may_overlap(first) or (count > 1 and not beside_another)):
+            return
+        if beside_another and self._undo.needs_snapshot(plan.forecast.copies_fit, count):
+            return
+        if count > 1 or self._planner.still_holds(plan):
+            transaction = self._undo.transaction(plan.forecast.copies_fit, risky=False, batches=count)
+            dispatch.start(transaction, functools.partial(self._launch, dispatch.batches, plan))
+
+    def _launch(self, batches: list[Batch], plan: Plan) -> Finish:
+        engine = self.engine
+        if len(batches) > 1:
+            return engine.start(lambda: engine.run_many(batches, self._intake.steps_in_run))
+        batches[0] = engine.own(batches[0])
+        return engine.start(lambda: [plan.strategy.run(batches[0], plan)])
 
     def _relay(self, event: Event) -> None:
         self._listen(event, self.engine.mode, self.step)
         if isinstance(event, Ran):
-            self._choose_group(event.batch, event.plan)
-
-    def _run_together(self, batches: list[Batch]) -> list[Any] | None:
-        """Run steps in one dispatch. If that fails in any way, they are undone, to be run one by one."""
-        first, plan = batches[0], self._planner.known(batches[0])
-        alike = len(batches) == self._group and all(batch.shapes == first.shapes for batch in batches)
-        if self._may_share and alike and plan and not plan.risky and _is_light(first, plan):
-            with contextlib.suppress(Exception):
-                with self._undo.transaction(copies_fit=True, risky=False, batches=len(batches)):
-                    outputs = self.engine.run_many(batches, self._steps_in_run)
-                self.step += len(batches)
-                return outputs
-            self._may_share = False
-        return None
-
-    def _choose_group(self, batch: Batch, plan: Plan) -> None:
-        steps = steps_ahead().stop if self._may_share and _is_light(batch, plan) else 0
-        self._steps_in_run = max(self._steps_in_run, steps * self._epochs)
-        if self._execution > 1:
-            self._group = self._execution
-        elif steps >= _FEWEST_STEPS and self._steps_in_run >= self.engine.many_pays_from:
-            most = min(_MOST_AHEAD, _MOST_ELEMENTS // max(batch.elements, 1))
-            if self.engine.mode == "predict":  # The outputs of all are on the device together.
-                most = min(most, int(_LIGHT_STEP // max(plan.forecast.footprint, 1)))
-            self._group = (steps - 1) // math.ceil((steps - 1) / most)  # The last batch may be short.
-
-
-def _is_light(batch: Batch, plan: Plan) -> bool:
-    small = plan.forecast.footprint <= _LIGHT_STEP and batch.elements <= _LIGHT_BATCH
-    return small and plan.forecast.copies_fit and isinstance(plan.strategy, Whole)
+            self._intake.choose_group(event.batch, event.plan)

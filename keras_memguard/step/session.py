@@ -43,7 +43,7 @@ class Session:
         self._experience = {each: Experience() for each in modes}
 
     def open(self) -> None:
-        self._hooks += backends.active().hooks(self.model)
+        self._hooks += backends.active().hooks(self.model, self._settle)
         for mode in self._experience:
             if not anatomy.has_own_steps(self.model, mode):
                 # Keras calls this as each call starts, and so does a callback that has recompiled.
@@ -54,6 +54,10 @@ class Session:
                 self._wrap(mode)
             elif mode == self.mode:
                 self._listen(Unguarded(), mode, 0)
+
+    def _settle(self) -> None:
+        for runner in self._runners.values():
+            runner.settle()
 
     def let_go_if_ended(self) -> None:
         """Free the steps' copies and batches. Unlike `close`, this is safe from any thread."""

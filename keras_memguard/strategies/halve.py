@@ -1,30 +1,18 @@
 """on_oom="halve": each piece is an update of its own, at a rescaled rate."""
 
 import functools
-import weakref
 from contextlib import ExitStack
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_memguard.backends import Batch, Body, Engine
 from keras_memguard.core import Options, scaling
 from keras_memguard.core.coupling import Coupling
 from keras_memguard.keras_internals import anatomy, updates
-from keras_memguard.keras_internals.updates import Count
+from keras_memguard.state.tallies import TALLIES, Tally, counting_updates
 from keras_memguard.strategies.plan import Plan, Strategy
 from keras_memguard.strategies.shares import as_part
-
-# `iterations` shows the user's batches, and Adam's bias correction needs the updates, in later calls too.
-_COUNTS: weakref.WeakKeyDictionary[Any, Count] = weakref.WeakKeyDictionary()  # By optimizer.
-
-
-def _true_count(optimizer: Any, batches: int) -> Count:
-    last = _COUNTS.get(optimizer, Count(0, 0))
-    if batches < last.batches:  # Earlier weights have been loaded.
-        return Count(batches, batches * last.updates // last.batches)
-    return Count(batches, last.updates + batches - last.batches)
 
 
 class Halve(Strategy):
@@ -39,7 +27,7 @@ class Halve(Strategy):
         return anatomy.optimizers(self.engine.model)
 
     def is_needed(self, plan: Plan) -> bool:
-        was_halved = bool(_COUNTS) and any(map(_COUNTS.__contains__, anatomy.optimizers(self.engine.model)))
+        was_halved = bool(TALLIES) and any(map(TALLIES.__contains__, anatomy.optimizers(self.engine.model)))
         return len(plan.cuts) > 1 or plan.ratio != 1 or was_halved
 
     def describe(self, plan: Plan, processes: int) -> str:
@@ -61,39 +49,28 @@ class Halve(Strategy):
         updaters = set(map(id, anatomy.updaters(self.engine.model)))
 
         def body(data: Any, args: dict[str, Any]) -> tuple[Any, list[Any]]:
+            new: list[Tally] = []
             with as_part(self.engine, data, args, own_update=True), ExitStack() as stack:
-                for optimizer, count in zip(self._optimizers, args["counts"], strict=True):
+                for optimizer, tally in zip(self._optimizers, args["tallies"], strict=True):
+                    count = stack.enter_context(counting_updates(optimizer, tally, args["last"], new))
                     if id(optimizer) in updaters:
                         factor = self._factor(optimizer, ratio, coupling)
                         stack.enter_context(updates.rescaled(optimizer, factor, ratio, count))
-                return self.engine.step(data), []
+                logs = self.engine.step(data)
+            return logs, new[::-1]
 
         return body
 
     def run(self, batch: Batch, plan: Plan) -> Any:
-        """Within the batch, optimizers see their true count of updates. After it, the user's batches."""
         engine, key = self.engine, (plan.ratio, plan.coupling)
         body = self._bodies.get(key) or self._bodies.setdefault(key, self._body(*key))
-        start = list(map(_true_count, self._optimizers, self._read_counts(), strict=True))
-        args = {"whole": engine.rows_in_step(batch), "counts": [Count(*np.array(c, "int32")) for c in start]}
-        self._write_counts([count.updates for count in start])
-        for cut in plan.cuts[:-1]:
-            engine.run(batch.cut(*cut), body, args)
-        before = self._read_counts()
-        logs = engine.run(batch.cut(*plan.cuts[-1]), body, args)[0]
-        # A batch counts as its last piece does: twice for a critic that is trained twice, never for an idle one.
-        end = [Count(c.batches + b - a, b) for c, a, b in zip(start, before, self._read_counts(), strict=True)]
-        self._write_counts([count.batches for count in end])
-        _COUNTS.update(zip(self._optimizers, end, strict=True))
+        tallies = [TALLIES.get(optimizer) or self._first_tally(optimizer) for optimizer in self._optimizers]
+        for cut in plan.cuts:
+            last = engine.constant(cut == plan.cuts[-1], "bool")
+            args = {"whole": engine.rows_in_step(batch), "last": last, "tallies": tallies}
+            logs, tallies = engine.run(batch.cut(*cut), body, args)
+        TALLIES.update(zip(self._optimizers, tallies, strict=True))
         return logs
 
-    def _counters(self) -> list[list[Any]]:
-        return [self.engine.variables.slots(anatomy.counter(optimizer)) for optimizer in self._optimizers]
-
-    def _read_counts(self) -> list[int]:
-        return [int(self.engine.variables.read(slots[0])) if slots else 0 for slots in self._counters()]
-
-    def _write_counts(self, counts: list[int]) -> None:
-        for optimizer, slots, count in zip(self._optimizers, self._counters(), counts, strict=True):
-            for slot in slots:
-                self.engine.variables.write(slot, np.array(count, anatomy.counter(optimizer).dtype))
+    def _first_tally(self, optimizer: Any) -> Tally:
+        return Tally(*[self.engine.constant(0, anatomy.counter(optimizer).dtype)] * 3)

@@ -15,7 +15,7 @@ class Forecast(NamedTuple):
 
     footprint: float = math.inf  # A generous bound, in bytes.
     copies_fit: bool = False  # Of the large variables.
-    next_batch_fits: bool = False
+    may_overlap: bool = False  # Whether a step can be started before the last has ended.
     spare: float = math.inf  # The bytes that are left, where passing them is fatal.
     least_free: float = -math.inf  # With fewer bytes free, the step is no longer safe to run.
 

@@ -112,7 +112,7 @@ def test_steps_that_fail_in_a_shared_dispatch_are_undone(engine, monkeypatch):
     plain, model, failed = mlp("adam", hidden=NOISY), mlp("adam", hidden=NOISY), []
 
     def run_then_fail(*args, run=engine.run_many):
-        failed.append(len(run(*args)))
+        failed.append(len(list(run(*args))))
         raise MemoryError
 
     monkeypatch.setattr(engine, "run_many", run_then_fail)

@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,8 +17,9 @@ from keras_memguard.backends import Batch, Body, Engine
 from keras_memguard.backends.engine import inputs_of
 from keras_memguard.backends.jax.devices import JaxDevices
 from keras_memguard.backends.jax.probes import JaxProbes
-from keras_memguard.backends.jax.tensors import JaxTensors, copied, local, put
+from keras_memguard.backends.jax.tensors import JaxTensors, local, put
 from keras_memguard.backends.jax.variables import JaxVariables
+from keras_memguard.backends.tensors import UnreadBatch
 from keras_memguard.core import MIB, Mode
 from keras_memguard.keras_internals import trainers
 from keras_memguard.keras_internals.feed import Ticket
@@ -29,6 +30,7 @@ _RELEASE_SECONDS = 0.1  # At the most.
 _add = jax.jit(lambda totals, values: jax.tree.map(operator.add, totals, values), donate_argnums=0)
 # A function that the user has compiled is traced again for each value of this, and so sees what a body has patched.
 _traced_for = jax.make_user_context(default_value=None)
+_stacked = jax.jit(jax.numpy.stack)
 _traces = itertools.count()
 
 
@@ -58,6 +60,11 @@ def _await_release(program: Program, before: float) -> None:
             time.sleep(_RELEASE_SECONDS / 1000)
 
 
+def _with_receipt(function: Any, *args: Any) -> Any:
+    """All results of one program share its fate. The receipt is one that no later program takes for itself."""
+    return *function(*args), jax.numpy.zeros((), bool)
+
+
 def _signature(tree: Any) -> Any:
     leaves, structure = jax.tree.flatten(tree)
     return structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
@@ -67,11 +74,10 @@ class JaxEngine(Engine):
     tensors = JaxTensors()
     variables: JaxVariables
     devices: JaxDevices
-    can_load_beside = True
 
     def __init__(self, model: Any, mode: Mode, function: Any) -> None:
         super().__init__(model, mode, function)
-        self.has_analysis = self._jit = bool(model.jit_compile) and not model.run_eagerly
+        self.has_analysis = self.is_async = self._jit = bool(model.jit_compile) and not model.run_eagerly
         self.is_eager = self.compiles_each_size = not self._jit  # Each operation apart.
         self.devices = JaxDevices(model)
         self.mesh = self._replicated = None
@@ -86,15 +92,17 @@ class JaxEngine(Engine):
         grouping = tuple(tuple(map(id, group)) for group in self.variables.groups)
         self._programs = self.compiled.setdefault((grouping, tuple(self.variables.donated), *self.devices.all), {})
         self._bodies: dict[Any, Any] = {}
-        self._beside: list[Callable[[], None]] = []  # What to call while the next step runs.
+        self._started: list[Any] | None = None  # Within `start`, a result of each program that has been run.
 
     def is_stale(self, args: tuple[Any, ...]) -> bool:
         variables = self.variables
         return args[0] is not variables.shown and list(map(len, args[0])) != list(map(len, variables.groups))
 
+    def adopt(self, args: tuple[Any, ...]) -> None:
+        self.variables.adopt(args[0])
+
     def receive(self, args: tuple[Any, ...]) -> Iterator[Batch]:
-        state, iterator = args
-        self.variables.adopt(state)
+        iterator = args[1]
         first = next(iterator)
         if stream := Ticket.redeem(first):
             return map(self.batch, stream)
@@ -102,11 +110,20 @@ class JaxEngine(Engine):
         items = stacked or itertools.chain([first], iterator)
         return (self.batch(jax.tree.map(local, data) if self.mesh else data) for data in items)
 
-    def load_beside(self, batch: Batch, load: Callable[[], None]) -> Batch:
-        # JAX reads the loader's array in place, and a loader may fill the same one again.
-        own = self.batch(jax.block_until_ready(copied(trainers.keep_64_bits(batch.data))))
-        self._beside = [load]
-        return own
+    def own(self, batch: Batch) -> Batch:
+        # On a CPU, JAX reads the loader's array in place.
+        if self.devices.has_accelerator() or isinstance(batch, UnreadBatch):
+            return batch
+        is_loaders = any(isinstance(leaf, jax.Array) for leaf in batch.leaves)
+        return batch.map(lambda x: np.array(x) if isinstance(x, jax.Array) else x) if is_loaders else batch
+
+    def start[T](self, work: Callable[[], T]) -> Callable[[], T]:
+        started = self._started = []
+        try:
+            result = work()
+        finally:
+            self._started = None
+        return lambda: (jax.block_until_ready(started), result)[1]
 
     def reply(self, outputs: Any) -> Any:
         return outputs, self.variables.shown
@@ -115,7 +132,10 @@ class JaxEngine(Engine):
         return self.variables.borrowed()
 
     def rows_in_step(self, batch: Batch) -> Any:
-        return np.float32(batch.rows * (jax.process_count() if self.mesh and not batch.shared else 1))
+        return self.constant(batch.rows * (jax.process_count() if self.mesh and not batch.shared else 1), "float32")
+
+    def _on_device(self, array: Any) -> Any:
+        return put(self._replicated, array)
 
     def _placed(self, batch: Batch) -> Any:
         """Under `DataParallel`, the rows dealt out; or if they do not divide, all on every device."""
@@ -185,7 +205,7 @@ class JaxEngine(Engine):
         return donated, results, {i: kept[i] for i in written}
 
     def _program(self, body: Body | None, data: Any, args: Any, totals: Any = None, many: bool = False) -> Program:
-        function = functools.partial(self._scan) if many else functools.partial(self._pure, body)
+        function = functools.partial(_with_receipt, self._scan if many else functools.partial(self._pure, body))
         if not self._jit:
             return Program(function)
         programs = self._programs if body is None else self._bodies
@@ -216,32 +236,32 @@ class JaxEngine(Engine):
         data = batch and self._placed(batch)
         return self._execute(self._program(body, data, args, totals), data, args, totals)
 
-    def _execute(self, program: Program, data: Any, args: Any, totals: Any = None, wait: bool = True) -> Any:
+    def _execute(self, program: Program, data: Any, args: Any, totals: Any = None) -> Any:
         if not self._jit:
             data = jax.tree.map(jax.numpy.asarray, data)
         variables = self.variables
-        before = host.reserved() if heap.Tight.is_on() and wait else math.inf
-        donated, result, changed = program.run(*self._inputs(), data, args, totals)
+        before = host.reserved() if heap.Tight.is_on() and self._started is None else math.inf
+        donated, result, changed, receipt = program.run(*self._inputs(), data, args, totals)
         variables.set(variables.donated, donated)
-        if self._beside:
-            self._beside.pop()()
-        # A failure is only reported to whoever waits, and all results of one program share its fate.
-        if wait:
-            outputs = jax.tree.leaves((result, donated, changed))
-            jax.block_until_ready(outputs[:1] if self._jit else outputs)
+        if self._started is None:  # A failure is only reported to whoever waits.
+            jax.block_until_ready(receipt if self._jit else (result, donated, changed))
             _await_release(program, before)
+        else:
+            self._started.append(receipt)
         variables.set(map(variables.kept.__getitem__, changed), changed.values())
         return result
 
-    def run_many(self, batches: list[Batch], steps_in_run: int) -> list[Any]:
+    def run_many(self, batches: list[Batch], steps_in_run: int) -> Iterable[Any]:
         if steps_in_run < _SCAN_PAYS_FROM[self.mode]:
-            program, last = self.program(batches[0]), batches[-1]
-            return jax.block_until_ready(
-                [self._execute(program, self._placed(x), None, wait=x is last) for x in batches]
-            )
-        stacked = self._placed(self.batch(jax.tree.map(lambda *x: np.stack(x), *(batch.data for batch in batches))))
+            program = self.program(batches[0])
+            return [self._execute(program, self._placed(batch), None) for batch in batches]
+        stacked = self._placed(self.batch(jax.tree.map(self._stack, *(batch.data for batch in batches))))
         results = self._execute(self._program(None, stacked, None, many=True), stacked, None)
         return self.tensors.unstacked(results, len(batches))
+
+    def _stack(self, *column: Any) -> Any:
+        on_card = self.devices.has_accelerator() and isinstance(column[0], jax.Array)
+        return _stacked(column) if on_card else np.stack(column)
 
     def add_gradients(self, batch: Batch, body: Body, args: Any, totals: list[Any]) -> tuple[Any, list[Any]]:
         # In the piece's own program. Gradients that left it would be freed late, beside the next piece's.

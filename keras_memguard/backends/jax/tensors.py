@@ -1,5 +1,6 @@
 """JAX's arrays, which may be spread over devices and processes."""
 
+import functools
 import gc
 from typing import Any
 
@@ -12,6 +13,8 @@ from keras_memguard.core import MIB
 from keras_memguard.keras_internals.trainers import keep_64_bits
 
 copied = jax.jit(lambda arrays: jax.tree.map(jax.numpy.copy, arrays))
+_sliced = jax.jit(jax.lax.dynamic_slice_in_dim, static_argnums=2)
+_number = functools.lru_cache(1024)(jax.device_put)
 
 
 def local(array: Any) -> Any:
@@ -43,6 +46,8 @@ def own_copy(value: Any) -> Any:
 
 class JaxTensors(Tensors):
     def slice(self, leaf: Any, start: int, stop: int) -> Any:
+        if isinstance(leaf, jax.Array) and not is_host(next(iter(leaf.devices()))):
+            return _sliced(leaf, _number(start), stop - start)
         return (np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf)[start:stop]
 
     def to_host(self, tensor: Any) -> Any:

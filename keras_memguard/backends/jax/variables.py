@@ -90,7 +90,14 @@ class JaxVariables(Variables):
     def holder(self, slots: list[Any]) -> Callable[[], list[Any]]:
         if set(slots).isdisjoint(self.donated):
             return functools.partial(self.get, slots)
-        return lambda: jax.block_until_ready(copied(self.get(slots)))
+
+        def hold() -> list[Any]:
+            # The step takes the copies. If one cannot be made, the step fails, and nobody has to wait to find out.
+            values = self.get(slots)
+            self.set(self.donated, copied(self.get(self.donated)))
+            return values
+
+        return hold
 
     def read(self, slot: Any) -> Any:
         # A copy: JAX does not donate an array while NumPy has a view of it.

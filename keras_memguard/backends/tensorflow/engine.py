@@ -61,6 +61,10 @@ class TensorFlowEngine(Engine):
             return (batch.map(lambda x: None if is_absent(x) else x) for batch in batches)
         return batches
 
+    def _on_device(self, array: Any) -> Any:
+        with users_device():
+            return tf.identity(array)
+
     def output_loss_weight(self, rows: Any) -> Any:
         # Keras weighs by the static batch size, and by 1 where its trace has none. Since 3.16 it
         # traces the first size apart. Before, it had one trace, so all batches weighed the same.
@@ -144,7 +148,7 @@ class TensorFlowEngine(Engine):
                     return self.variables.execute(graph, inputs)
                 return self._distributed(body, *_refill((batch and batch.data, args), iter(inputs)))
 
-    def run_many(self, batches: list[Batch], steps_in_run: int) -> list[Any]:
+    def run_many(self, batches: list[Batch], steps_in_run: int) -> Iterator[Any]:
         columns = zip(*([x for x in batch.leaves if x is not None] for batch in batches), strict=True)
         inputs = [as_tensor(np.stack(c)) if isinstance(c[0], np.ndarray) else tf.stack(c) for c in columns]
         key = ("many", batches[0].shapes)

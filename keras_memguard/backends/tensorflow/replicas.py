@@ -52,6 +52,9 @@ class MirroredEngine(TensorFlowEngine):
         for bounds in zip(*(even_cuts(share, min(len(cuts), *shares)) for share in shares), strict=True):
             yield dealt.map(functools.partial(part, bounds))
 
+    def _on_device(self, array: Any) -> Any:
+        return PerReplica([tf.constant(array) for _ in range(self.replicas)])
+
     def rows_in_step(self, batch: Batch) -> Any:
         return PerReplica([tf.constant(float(share)) for share in self._shares(self._deal(batch))])
 

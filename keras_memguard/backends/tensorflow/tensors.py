@@ -55,6 +55,11 @@ class TensorFlowTensors(Tensors):
             return tensor
         return tensor.numpy() if tf.is_tensor(tensor) and tensor.dtype == tf.string else np.asarray(tensor)
 
+    def _by_step(self, stacked: Any) -> Any:
+        # Reading logs would wait for the device. Predictions have to be read anyway.
+        stays = stacked.shape.rank == 1 and "CPU" not in stacked.device
+        return tf.unstack(stacked) if stays else self.to_host(stacked)
+
     def from_host(self, array: Any) -> Any:
         with tf.device("/CPU:0"):
             return as_tensor(array)

@@ -44,10 +44,15 @@ class TorchEngine(Engine):
         if body is None and not self._alone:
             return self.function([data])
         with torch.set_grad_enabled(self.mode == "train"):
-            result = body(data, keras.tree.map_structure(as_tensor, args)) if body else self.step(data)
-        if body and result[1] and self.mode == "train":
+            return body(data, keras.tree.map_structure(as_tensor, args)) if body else self.step(data)
+
+    def add_gradients(self, batch: Batch, body: Body, args: Any, totals: list[Any]) -> tuple[Any, list[Any]]:
+        def taking(*inputs: Any) -> tuple[Any, list[Any]]:
+            result = body(*inputs)
             self.variables.drop_gradients()  # The body has them now.
-        return result
+            return result
+
+        return super().add_gradients(batch, taking, args, totals)
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
