@@ -93,6 +93,16 @@ def classify(error: BaseException) -> Kind | None:
     return None
 
 
+def bytes_asked(error: BaseException) -> int:
+    """The size of the allocation that XLA says has failed, or 0.
+
+    >>> bytes_asked(RuntimeError("Out of memory while trying to allocate 1.50KiB."))
+    1536
+    """
+    found = re.search(r"trying to allocate (\d+\.?\d*) ?(?:([KMGT])iB|B|bytes)", str(error))
+    return int(float(found[1]) * 1024 ** " KMGT".index(found[2] or " ")) if found else 0
+
+
 @contextlib.contextmanager
 def tolerating_faults() -> Iterator[None]:
     """An error that is not about memory ends only this block. If it is a real fault, the real step raises it."""

@@ -14,7 +14,7 @@ from keras_memguard.memory.threads import repeating
 HOST = "Host"
 _GIVEN = "of memory_limit"
 _SAMPLE_SECONDS = 0.005
-_SAFE_SHARE, _CLOSE_CALL = 0.9, 1.1  # Of what is free.
+_SAFE_SHARE, _CLOSE_CALL, _HOPELESS = 0.9, 1.1, 2  # Of what is free.
 
 
 class Budget(NamedTuple):
@@ -34,6 +34,11 @@ class Budget(NamedTuple):
     def room(self) -> float:
         """What to plan for. Where failing is harmless, a close call is worth a try."""
         return self.usable * (_SAFE_SHARE if self.hard else _CLOSE_CALL)
+
+    @property
+    def worth_a_try(self) -> float:
+        """Where failing is harmless, the user's own size is passed over only if it needs more than this."""
+        return self.usable * _HOPELESS
 
     @property
     def most(self) -> float:
@@ -70,8 +75,8 @@ def host_budgets(devices: Devices) -> list[Budget]:
     for name, free, total, fatal in host.limits():
         wasted = free // 2 if not fatal and dies and devices.reserves_double() else 0
         holes = 0 if fatal else heap.idle()
-        worth_a_try = 0 if dies else holes
-        found.append(Budget(name, free + cached + worth_a_try, total, fatal or dies, wasted, holes - worth_a_try))
+        reusable = 0 if dies else holes
+        found.append(Budget(name, free + cached + reusable, total, fatal or dies, wasted, holes - reusable))
     return found
 
 

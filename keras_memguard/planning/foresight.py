@@ -11,7 +11,7 @@ from keras_memguard.planning.budget import Budget, budget, room_to_read
 from keras_memguard.planning.meters import footprint, meter_for
 from keras_memguard.planning.room import Room
 from keras_memguard.planning.search import largest_fit
-from keras_memguard.planning.stuck import Measured, Stuck
+from keras_memguard.planning.stuck import Measured, Shortfall, Stuck
 from keras_memguard.state.undo import Undo
 from keras_memguard.strategies import Forecast
 
@@ -41,10 +41,12 @@ class Foresight:
     def budget(self) -> Budget | None:
         return budget(self._engine.devices, self._options.memory_limit)
 
-    def foresee(self, batch: Batch, sizes: list[int], failed: bool, obstacle: Obstacle) -> tuple[int, Forecast]:
+    def foresee(
+        self, batch: Batch, sizes: list[int], failed: Shortfall | None, obstacle: Obstacle
+    ) -> tuple[int, Forecast]:
         """The largest of `sizes` that a step can take."""
         engine, undo = self._engine, self._undo
-        self._has_failed |= failed
+        self._has_failed |= bool(failed)
         sizes = self._readable(batch, sizes, obstacle)
         fit, bound, was_tight = sizes[0], math.inf, self._tight
         before = host.private() - anatomy.held_bytes(engine.model)  # Tracing may make variables, too.
@@ -58,7 +60,9 @@ class Foresight:
             limit = self.budget() or limit
             # Where failing is harmless, measure first only if that is quicker than a failure.
             if (limit.hard or failed or not engine.compiles_each_size) and not self._trials_fail:
-                fit, need = self._measure(batch, sizes[:1] if obstacle(None) else sizes, limit, before, obstacle)
+                fit, need = self._measure(
+                    batch, sizes[:1] if obstacle(None) else sizes, limit, before, failed, obstacle
+                )
         if failed:
             self._prepared(batch, fit)
         if not limit:
@@ -111,7 +115,13 @@ class Foresight:
         return piece
 
     def _measure(
-        self, batch: Batch, sizes: list[int], limit: Budget, before: int, obstacle: Obstacle
+        self,
+        batch: Batch,
+        sizes: list[int],
+        limit: Budget,
+        before: int,
+        failed: Shortfall | None,
+        obstacle: Obstacle,
     ) -> tuple[int, float]:
         """The size and what it needs. Its variables aside, the process held `before` bytes until it traced."""
         self._undo.drop()
@@ -123,6 +133,8 @@ class Foresight:
         room = Room(meter, self._engine, limit, self.budget, self._kept(), untraced)
         measured = False
         with tolerating_faults():  # The model may need more rows than a trial has.
+            if failed:
+                meter.learn_from(failed)
             fit = largest_fit(meter, sizes, room.for_step)
             if fit and fit < batch.rows and room.reserved:
                 fit = largest_fit(meter, sizes[sizes.index(fit) :], room.for_piece)
@@ -133,7 +145,8 @@ class Foresight:
         needs = {size: meter.with_scratch(size) for size in sizes if meter.needs and size not in meter.failures}
         line = meter.line()
         self.measured = Measured(needs, frozenset(meter.needs), line and line[1], meter.failure)
-        chosen = self._last_resort(batch, fit, sizes, room, obstacle)
+        gets_its_try = not (limit.hard or failed) and needs.get(batch.rows, math.inf) <= room.limit.worth_a_try
+        chosen = batch.rows if gets_its_try else self._last_resort(batch, fit, sizes, room, obstacle)
         for size in set(meter.needs) - {chosen} if chosen < sizes[0] and self._engine.has_analysis else ():
             self._engine.forget(batch.cut(0, size).shapes)
         return chosen, needs.get(chosen, math.inf) + (room.reserved if chosen < batch.rows else 0)

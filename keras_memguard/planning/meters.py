@@ -1,18 +1,22 @@
 """What a step needs at each size: by the compiler's own figures, or from trials that leave no trace."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from keras_memguard import backends
 from keras_memguard.backends import Batch, Body, Engine
+from keras_memguard.keras_internals import anatomy
 from keras_memguard.memory.tracebacks import shortage_from
 from keras_memguard.planning.budget import peak_of
+from keras_memguard.planning.stuck import Shortfall
 from keras_memguard.state.undo import Undo
 
 type Room = Callable[[], float]  # The bytes that a step may add, which measuring itself uses up.
 
 _CLEAR_SHARE = 1 / 32  # Of the room: growth that tells the cost of a sample.
 _STRIDE = 4  # A small measurement is trusted for at most this many times its rows.
+_LEAP = 16  # From a size that has failed without a figure, to one that is likely to give one.
 
 
 def footprint(engine: Engine, batch: Batch) -> int:
@@ -38,6 +42,7 @@ class Meter(ABC):
         self._engine, self._undo, self._piece, self._body = engine, undo, piece, body
         self.needs: dict[int, int] = {}
         self.failures: dict[int, Exception] = {}
+        self._floors: dict[int, int] = {}  # What steps that have failed need at the least.
 
     @property
     def failure(self) -> Exception | None:
@@ -50,6 +55,30 @@ class Meter(ABC):
 
     @abstractmethod
     def fits(self, size: int, sizes: list[int], room: Room) -> bool: ...
+
+    def learn_from(self, failed: Shortfall) -> None:
+        self._floors[failed.rows] = failed.asked
+        if failed.was_compiled and self._engine.has_analysis:
+            self.measure(failed.rows)
+
+    def _leap(self, left: list[int], best: int | None, fits: Callable[[int], bool]) -> int | None:
+        """Where each size is a compilation: one that gives a figure, and then the likely one."""
+        if not self.needs:
+            most = min([*self._floors, *self.failures], default=math.inf) / _LEAP
+            return next((size for size in left if size <= most), left[-1])
+        return next(filter(fits, left), None if best else left[-1])
+
+    def _expected(self, rows: int) -> float:
+        """From the two nearest figures. With only one it errs low, so that no size is passed over that fits."""
+        near, *others = sorted(self.needs, key=lambda size: abs(math.log(size / rows)))
+        need = self.needs[near]
+        if others:
+            return need + (self.needs[others[0]] - need) * (rows - near) / (others[0] - near)
+        if rows <= near:
+            return need * rows / near
+        fixed = min(anatomy.nbytes(self._engine.model.trainable_variables), need / 2)
+        slopes = [(floor - need) / (size - near) for size, floor in self._floors.items() if size > near]
+        return need + max([(need - fixed) / near, *slopes]) * (rows - near)
 
     def bound(self, rows: int) -> int:
         return footprint(self._engine, self._piece(rows))
@@ -66,7 +95,8 @@ class Meter(ABC):
 
     def _take(self, rows: int, trial: bool) -> int | None:
         engine, self.taken = self._engine, self.taken + 1
-        is_new = not self._warm or (engine.compiles_each_size and rows != self._warm)
+        tunes_each_size = engine.compiles_each_size or engine.devices.has_accelerator()
+        is_new = not self._warm or (tunes_each_size and rows != self._warm)
         is_cold = is_new and not engine.has_analysis
         if is_cold and self._warm:
             engine.forget(self._piece(self._warm).shapes)
@@ -76,7 +106,7 @@ class Meter(ABC):
             if trial:
                 self._undo.refresh()
                 if is_cold:
-                    self._trial(piece)  # The first run also compiles and starts threads.
+                    self._trial(piece)  # The first run compiles, and cuDNN's autotuning takes all that is free.
                 self._warm = rows
             need = self._trial(piece) if trial else engine.probes.analysis(piece, self._body)
             need += _reading(engine, piece)
@@ -125,11 +155,7 @@ class CompilerMeter(Meter):
     _tried = 0  # The rows of that trial.
 
     def choose(self, left: list[int], best: int | None, room: Room) -> int | None:
-        def least(size: int) -> float:  # Half the rows need at least half as much.
-            known = (need * size / rows for rows, need in self.needs.items() if rows > size)
-            return max(known, default=0) + (self._scratch or 0) * size
-
-        return None if best else next((size for size in left[:-1] if least(size) <= room()), left[-1])
+        return self._leap(left, best, lambda size: self._expected(size) + (self._scratch or 0) * size <= room())
 
     def with_scratch(self, rows: int) -> float:
         return self.likely(rows) + (0 if rows == self._tried else self._scratch or 0) * rows
@@ -151,17 +177,24 @@ class CompilerMeter(Meter):
 class TrialMeter(Meter):
     """Where a trial can kill the process, none runs at a size that the smaller ones speak against."""
 
+    @property
+    def _leaps(self) -> bool:
+        return self.may_fail and self._engine.compiles_each_size
+
     def choose(self, left: list[int], best: int | None, room: Room) -> int | None:
+        if self._leaps:
+            return self._leap(left, best, lambda size: self._expected(size) <= room())
+        is_dear = self._engine.compiles_each_size and not self._engine.is_eager
         if best is None:
-            return left[-1]
+            return next((size for size in left[1:] if is_dear and self.bound(size) <= room()), left[-1])
         # Each size on the way would leave the pool of an allocator in smaller parts.
         if self.may_fail and self.needs[best] - min(self.needs.values()) > room() * _CLEAR_SHARE:
             return next((size for size in left if self.likely(size) <= room()), None)
-        sure = (size for size in left if size <= best * _STRIDE and self.at_most(size) <= room())
+        sure = (size for size in left if (is_dear or size <= best * _STRIDE) and self.at_most(size) <= room())
         return next(sure, None) or (left[-1] if self.likely(left[-1]) <= room() else None)
 
     def fits(self, size: int, sizes: list[int], room: Room) -> bool:
-        if size == sizes[0] != sizes[-1]:
+        if (self._leaps and size > max(self.needs, default=size)) or size == sizes[0] != sizes[-1]:
             return True  # The real step is its trial.
         need = self.measure(size)
         if need is not None and room() / _STRIDE < need <= room():  # The decision is close.

@@ -9,11 +9,12 @@ from keras_memguard.backends import Batch, Engine
 from keras_memguard.core import MIB, Cuts, Options, classify, even_cuts, halvings
 from keras_memguard.core.coupling import Coupling
 from keras_memguard.core.cuts import cuts_at
+from keras_memguard.core.errors import bytes_asked
 from keras_memguard.planning import foresight, inquest, obstacles
 from keras_memguard.planning.foresight import Foresight
 from keras_memguard.planning.loss_check import LossCheck
 from keras_memguard.planning.search import Experience
-from keras_memguard.planning.stuck import Stuck
+from keras_memguard.planning.stuck import Shortfall, Stuck
 from keras_memguard.planning.watch import Watch
 from keras_memguard.state.undo import Undo
 from keras_memguard.strategies import Forecast, Plan, Whole
@@ -40,7 +41,7 @@ class Planner:
         self._hidden_obstacle: str | None = None
         self._rows_tested = False
         self._agreed_size = 0  # The latest at which all processes have tested the loss.
-        self._must_measure = False
+        self._shortfall: Shortfall | None = None  # Until the next search.
         self._copies_failed_at = math.inf
         experience.doubt()
 
@@ -80,9 +81,10 @@ class Planner:
         if self._undo.spoiled:
             raise Stuck(rows, _NOT_UNDONE)
         self._start_over()
-        self._must_measure = classify(failure) != "size_limit"
+        is_shortage = classify(failure) != "size_limit"
+        self._shortfall = Shortfall(rows, bytes_asked(failure), plan is not None) if is_shortage else None
         had_fitted = plan and not plan.risky
-        if self._must_measure and (self._drop_copies(rows) or (had_fitted and self._foresight.stop_fragmenting())):
+        if is_shortage and (self._drop_copies(rows) or (had_fitted and self._foresight.stop_fragmenting())):
             return
         if self._in_pieces.lighten():
             return
@@ -132,7 +134,7 @@ class Planner:
         rows = min(offer[0], batch.rows)
         forecast = proven = self._experience.proven(batch.sample, rows)
         if forecast is None:
-            failed, self._must_measure = self._must_measure, False
+            failed, self._shortfall = self._shortfall, None
             sizes = [rows, *(size for size in offer if size < rows)]
             fit, forecast = self._foresight.foresee(batch, sizes, failed, functools.partial(self._obstacle, batch))
             if fit >= self._copies_failed_at:

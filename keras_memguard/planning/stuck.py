@@ -13,6 +13,14 @@ class Measured(NamedTuple):
     failure: Exception | None = None
 
 
+class Shortfall(NamedTuple):
+    """A step on so many `rows` has failed, in allocating `asked` bytes."""
+
+    rows: int
+    asked: int
+    was_compiled: bool
+
+
 class Stuck(Exception):
     """A batch of `rows` does not fit, and an `obstacle` may be why it is not split.
 
