@@ -1,17 +1,16 @@
 """The same model and batch size under a real memory cap: `model.fit` dies, `safe_fit` trains."""
 
-import os
 import sys
 from typing import Any
 
 import keras
 import numpy as np
-import psutil
 
 from keras_memguard import is_out_of_memory, safe_evaluate, safe_fit
+from keras_memguard.check import capping
 from keras_memguard.core import MIB
 
-_PROCESS_CAP_MB = 400  # For JAX and torch. The launcher caps TensorFlow's allocator alone.
+_ALLOCATOR_CAP_MB, _PROCESS_CAP_MB = 200, 400  # On TensorFlow the cap is its allocator's alone.
 _SIDE = 48
 _BATCH_SIZE = 1024
 
@@ -48,16 +47,12 @@ def classifier() -> Any:
 
 def run() -> int:
     (x, y), test = shapes(2048, seed=0), shapes(512, seed=1)
-    if keras.backend.backend() == "tensorflow":
-        cap = int(os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"])
-    else:
-        if not hasattr(psutil, "RLIMIT_DATA"):
-            print("On this system the demo can only cap TensorFlow's memory. Set KERAS_BACKEND=tensorflow.")
-            return 1
-        classifier().fit(x[:8], y[:8], verbose=0)  # Loads the libraries and starts their threads.
-        cap, process = _PROCESS_CAP_MB, psutil.Process()
-        hard = process.rlimit(psutil.RLIMIT_DATA)[1]
-        process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + cap * MIB, hard))
+    cap = _ALLOCATOR_CAP_MB if keras.backend.backend() == "tensorflow" else _PROCESS_CAP_MB
+    try:
+        capping.apply(cap * MIB, lambda: classifier().fit(x[:8], y[:8], verbose=0))
+    except capping.CannotCap as error:
+        print(f"{error} Set KERAS_BACKEND=tensorflow.")
+        return 1
     arguments: dict[str, Any] = {"batch_size": _BATCH_SIZE, "epochs": 5, "verbose": 2}
     print(f"Training a small CNN with {cap} MiB of memory, on {keras.backend.backend()}.")
     print(f"\n>>> model.fit(x, y, batch_size={_BATCH_SIZE}, epochs=5)")

@@ -44,6 +44,10 @@ class Backend:
     processes = Processes()
     empties_variables = False  # Whether Keras takes the values out of a model's variables during a call.
 
+    def cap(self, size: int) -> bool:
+        """Before any device is used, limit the allocator to so many bytes. Returns whether it has such a limit."""
+        return False
+
     def as_dataset(self, feed: Feed) -> Any:
         """What Keras's trainer iterates over to get the feed's batches."""
         return feed.tickets()

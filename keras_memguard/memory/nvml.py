@@ -40,9 +40,13 @@ def _library() -> Any:
 
 
 def _ask(function: str, *args: Any) -> Any:
+    return _call("nvmlDevice" + function, *args)
+
+
+def _call(function: str, *args: Any) -> Any:
     nvml = _library()
     try:
-        return getattr(nvml, "nvmlDevice" + function)(*args) if nvml else None
+        return getattr(nvml, function)(*args) if nvml else None
     except nvml.NVMLError, UnicodeDecodeError:  # WSL has returned names that are not text.
         return None
 
@@ -113,6 +117,11 @@ def _read(handle: Any) -> Card:
         others=memory.used - reserved if memory and reserved is not None else None,
         holders=sorted(holders, key=lambda holder: -(holder.used or 0)),
     )
+
+
+def driver() -> str | None:
+    """Its version."""
+    return _call("nvmlSystemGetDriverVersion")
 
 
 def cards(names: Mapping[int, str]) -> dict[int, Card]:

@@ -2,6 +2,7 @@
 
 import atexit
 import faulthandler
+import os
 from collections.abc import Sequence
 
 import jax
@@ -12,6 +13,7 @@ from keras_memguard.backends import Backend, Processes
 from keras_memguard.backends.jax.devices import JaxDevices
 from keras_memguard.backends.jax.engine import JaxEngine
 from keras_memguard.keras_internals import trainers
+from keras_memguard.memory import nvml
 
 _EXIT_SECONDS = 10
 
@@ -46,6 +48,12 @@ class Jax(Backend):
     engine, devices, processes = JaxEngine, JaxDevices, JaxProcesses()
     empties_variables = True
     hooks, settle = staticmethod(trainers.jax_hooks), staticmethod(trainers.jax_settle)
+
+    def cap(self, size: int) -> bool:
+        if total := next((card.total for card in nvml.cards({}).values()), None):
+            os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)  # Another name for the same.
+            os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{size / total:.6f}"
+        return bool(total) and jax.default_backend() == "gpu"
 
     def drop_caches(self) -> None:
         super().drop_caches()

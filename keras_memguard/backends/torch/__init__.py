@@ -10,7 +10,7 @@ import torch
 import torch.distributed
 
 from keras_memguard.backends import Backend, Processes
-from keras_memguard.backends.torch.devices import TorchDevices
+from keras_memguard.backends.torch.devices import TorchDevices, current_device
 from keras_memguard.backends.torch.engine import TorchEngine
 from keras_memguard.backends.torch.tensors import as_tensor
 from keras_memguard.keras_internals.feed import Feed
@@ -40,6 +40,14 @@ def _voters(world: Any) -> Any:
 
 class Torch(Backend):
     engine, devices, processes = TorchEngine, TorchDevices, TorchProcesses()
+
+    def cap(self, size: int) -> bool:
+        device = current_device()
+        if device.type == "cuda":
+            torch.cuda.set_per_process_memory_fraction(size / torch.cuda.mem_get_info(device)[1], device)
+        elif device.type == "mps":
+            torch.mps.set_per_process_memory_fraction(size / torch.mps.recommended_max_memory())
+        return device.type in ("cuda", "mps")
 
     def as_dataset(self, feed: Feed) -> Any:
         # A `DataLoader` draws a seed as each pass starts. Without that, Dropout would get other masks.
