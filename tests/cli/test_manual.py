@@ -60,6 +60,23 @@ def test_examples(code, backend, tmp_path, monkeypatch):
     assert not any("loss: " in out for out in others)
 
 
+ON_CARDS = """
+import keras, sys, torch
+torch.cuda.set_device = lambda card: sys.exit(print(card))
+with keras.device("gpu"):
+    exec(sys.argv.pop(1))
+"""
+
+
+@slow
+@pytest.mark.parametrize(("arguments", "card"), [([3], "3"), ([5, 1], "1")], ids=["one machine", "two"])
+def test_each_process_of_the_launch_takes_its_own_card(arguments, card):
+    launch = examples(ROOT / "docs/distribution.md")[-1]
+    assert (
+        finish(fresh_python(ON_CARDS, launch, "127.0.0.1:1", 8, *arguments, KERAS_BACKEND="torch")).strip() == card
+    )
+
+
 def test_links_lead_somewhere():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
     assert links

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from unittest import mock
 
 import faults
 import keras
@@ -51,8 +52,11 @@ def generated(numbers):
 
 
 def loaded_by_each_step(dataset, **arguments):
-    loaded = []
-    with faults.failing(lambda *_: loaded.append(dataset.asked[-1])):
+    """The latest batch that has been asked for, each time that a step is waited for."""
+    import jax
+
+    loaded, wait = [], jax.block_until_ready
+    with mock.patch.object(jax, "block_until_ready", lambda x: (loaded.append(dataset.asked[-1]), wait(x))[1]):
         safe_fit(mlp(), dataset, **arguments, **QUIET)
     return loaded
 
