@@ -36,17 +36,13 @@ def quicker():
 def pytest_collection_modifyitems(config, items):
     """`tests/run` runs the suite once for each back end, and each test only where it means something."""
     import keras
-    from models import KERAS_3_15
 
     backend = keras.backend.backend()
 
     def applies(item):
         once = item.get_closest_marker("once") or isinstance(item, pytest.DoctestItem)
-        return (
-            all(backend in mark.args for mark in item.iter_markers("only"))
-            and (not once or backend == "tensorflow")
-            and (not item.get_closest_marker("hub") or KERAS_3_15)
-        )
+        is_for_backend = all(backend in mark.args for mark in item.iter_markers("only"))
+        return is_for_backend and (not once or backend == "tensorflow")
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)

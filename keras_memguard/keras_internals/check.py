@@ -33,6 +33,7 @@ USED = {
     "trainers.data_adapters.data_adapter_utils": "class_weight_to_sample_weights is_jax_sparse is_scipy_sparse "
     "is_tensorflow_ragged is_tensorflow_sparse is_torch_tensor jax_sparse_to_tf_sparse scipy_sparse_to_tf_sparse",
     "trainers.data_adapters.tf_dataset_adapter": "_dataset",
+    "trainers.epoch_iterator": "_num_batches _steps_seen",
     "trainers.trainer": "_compile_loss _compile_metrics _symbolic_build",
     "utils.tracking": "tracking_on",
 }

@@ -11,6 +11,11 @@ import keras
 from keras_memguard.keras_internals.feed import is_foreseeable
 
 _BATCH_HOOKS = [name for name in dir(keras.callbacks.Callback) if name.startswith("on_") and "batch" in name]
+_HOOKS_IN = {
+    "fit": [name for name in _BATCH_HOOKS if name.startswith(("on_batch", "on_train"))],
+    "evaluate": [name for name in _BATCH_HOOKS if name.startswith("on_test")],
+    "predict": [name for name in _BATCH_HOOKS if name.startswith("on_predict")],
+}
 _STOP_FLAGS = {"fit": "stop_training", "evaluate": "stop_evaluating", "predict": "stop_predicting"}
 _CALLS = {*_STOP_FLAGS, "train_on_batch", "test_on_batch", "predict_on_batch"}
 
@@ -58,8 +63,9 @@ def _unwatched_pass() -> tuple[int, Any] | None:
     step, steps = names.get("begin_step"), names.get("epoch_iterator")
     if step is None or steps is None or getattr(names["self"], _STOP_FLAGS[frame.f_code.co_name]):
         return None
-    callbacks = names["callbacks"]
-    if not _has_hooks_of(callbacks, keras.callbacks.CallbackList) or any(map(watches_batches, callbacks.callbacks)):
+    callbacks, call = names["callbacks"], frame.f_code.co_name
+    is_watched = any(watches_batches(callback, call) for callback in callbacks.callbacks)
+    if is_watched or not _has_hooks_of(callbacks, keras.callbacks.CallbackList, call):
         return None
     return step, steps
 
@@ -75,7 +81,10 @@ def steps_ahead() -> range:
 def asks_for_more(taken: int) -> bool:
     """Whether Keras will ask for more than so many batches, from the present one on, before a callback acts."""
     step, steps = _unwatched_pass() or (0, None)
-    return steps is not None and step + taken < (steps.num_batches or math.inf)
+    if steps is None or step + taken >= (steps.num_batches or math.inf):
+        return False
+    # With `steps_per_epoch`, Keras also stops where the data has ended before, even if there is more this time.
+    return steps._steps_seen - steps.steps_per_execution + taken < (steps._num_batches or math.inf)
 
 
 def is_validation(arguments: dict[str, Any]) -> bool:
@@ -83,14 +92,16 @@ def is_validation(arguments: dict[str, Any]) -> bool:
     return bool(arguments.get("_use_cached_eval_dataset"))
 
 
-def watches_batches(callback: Any) -> bool:
-    """Whether a callback may look at the model, or stop it, between two batches."""
+def watches_batches(callback: Any, call: str = "fit") -> bool:
+    """Whether a callback may look at the model, or stop it, between two batches of such a call."""
     harmless = [keras.callbacks.Callback, keras.callbacks.ProgbarLogger]
     if getattr(callback, "save_freq", None) == "epoch":
         harmless.append(keras.callbacks.ModelCheckpoint)
     # Those two have batch hooks that call other methods, which a subclass may have replaced.
-    return not _has_hooks_of(callback, type(callback) if type(callback) in harmless else keras.callbacks.Callback)
+    return not _has_hooks_of(
+        callback, type(callback) if type(callback) in harmless else keras.callbacks.Callback, call
+    )
 
 
-def _has_hooks_of(callback: Any, cls: type) -> bool:
-    return all(getattr(getattr(callback, name), "__func__", None) is getattr(cls, name) for name in _BATCH_HOOKS)
+def _has_hooks_of(callback: Any, cls: type, call: str) -> bool:
+    return all(getattr(getattr(callback, name), "__func__", None) is getattr(cls, name) for name in _HOOKS_IN[call])

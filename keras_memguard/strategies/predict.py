@@ -12,6 +12,11 @@ class Predict(Strategy):
     def run(self, batch: Batch, plan: Plan) -> Any:
         on_host = math.inf if self.engine.devices.has_accelerator() else plan.forecast.spare
         collector = Collector(None, batch.rows, padded=False, room=lambda: on_host)
+        running: list[Any] = []
         for cut in plan.cuts:
-            collector.add(self.engine.tensors, [self.engine.run(batch.cut(*cut))])
+            running.append(self.engine.run(batch.cut(*cut)))
+            if len(running) > plan.forecast.may_overlap:  # Fetching waits, so the next piece is started first.
+                collector.add(self.engine.tensors, [running.pop(0)])
+        if running:
+            collector.add(self.engine.tensors, running)
         return collector.result()

@@ -12,7 +12,7 @@ from needs import room_for
 
 from keras_memguard import is_out_of_memory, safe_evaluate, safe_fit, safe_predict
 
-pytestmark = pytest.mark.hub
+pytestmark = pytest.mark.slow
 QUIET = {"shuffle": False, "verbose": 0}
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
 

@@ -64,6 +64,9 @@ def loaded_by_each_step(dataset, **arguments):
 def test_the_next_batch_loads_during_a_step_unless_a_callback_could_act_between():
     assert loaded_by_each_step(Slow(), epochs=2) == [0, 2, 3, 4, 5, 5, 1, 2, 3, 4, 5, 5]
     assert loaded_by_each_step(Slow(), callbacks=[keras.callbacks.TerminateOnNaN()]) == [0, 1, 2, 3, 4, 5]
+    elsewhere = keras.callbacks.LambdaCallback()
+    elsewhere.on_test_batch_end = print
+    assert loaded_by_each_step(Slow(), callbacks=[elsewhere]) == [0, 2, 3, 4, 5, 5]
 
 
 def test_results_equal_those_of_keras_on_arrays():

@@ -211,3 +211,20 @@ def test_a_stop_from_another_thread_leaves_no_failed_step_in_the_model():
         history = safe_fit(model, Stopping(data, 8), **QUIET)
     assert_same_history(history, plain.fit(*(array[:32] for array in data), 8, **QUIET))
     assert_same_model(model, plain)
+
+
+@only("jax")
+@pytest.mark.filterwarnings("ignore:Your input ran out of data")
+def test_no_step_is_started_that_keras_will_not_ask_for():
+    def growing():
+        import tensorflow as tf
+
+        lengths, (x, y) = iter([3, 3, 3] + [9] * 9), table(8)
+        signature = tuple(tf.TensorSpec(array.shape) for array in (x, y))
+        return tf.data.Dataset.from_generator(lambda: [(x, y)] * next(lengths), output_signature=signature)
+
+    model, plain = mlp(), mlp()
+    safe_fit(model, growing(), steps_per_epoch=6, epochs=6, **QUIET)
+    plain.fit(growing(), steps_per_epoch=6, epochs=6, **QUIET)
+    assert int(model.optimizer.iterations) == int(plain.optimizer.iterations)
+    assert_same_model(model, plain)
