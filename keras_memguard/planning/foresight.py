@@ -74,10 +74,10 @@ class Foresight:
         return fit, self._forecast(batch, bound, need, limit)
 
     def _forecast(self, batch: Batch, bound: float, need: float, limit: Budget) -> Forecast:
-        # Where steps always overlap, each of the two has an undo point.
+        # On a card, each of two overlapping steps has an undo point.
         copies, free = self._undo.state.large_bytes * (1 + self._may_overlap(False)), limit.usable
         left = free * _LEAVES_ROOM - need - copies
-        two_fit = left >= need + copies + _LOADING_BYTES * batch.elements and not (self._tight or self._has_failed)
+        two_fit = left >= need + _LOADING_BYTES * batch.elements and not (self._tight or self._has_failed)
         forecast = Forecast(bound, left >= 0 or copies <= free * NEGLIGIBLE, self._may_overlap(two_fit))
         if not limit.hard:
             return forecast

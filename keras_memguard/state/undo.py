@@ -107,9 +107,11 @@ class Undo:
         lost, self._lost = self._lost, 0
         return lost
 
-    def needs_snapshot(self, copies_fit: bool, batches: int) -> bool:
-        """Whether the next transaction would begin with one, for which all before it must have ended."""
-        return self._training and not self._holds_all(copies_fit, False, batches) and self._is_stale(risky=False)
+    def can_overlap(self, copies_fit: bool, batches: int) -> bool:
+        """Whether the next transaction may begin before the last has ended."""
+        if self._holds_all(copies_fit, False, batches):
+            return self._accelerator or not self.state.large  # On a CPU, a second copy would not earn its memory.
+        return not (self._training and self._is_stale(risky=False))  # A snapshot has to be of a finished step.
 
     def _holds_all(self, copies_fit: bool, risky: bool, batches: int) -> bool:
         cheap = self.state.large_bytes / _BYTES_PER_SECOND[self._accelerator] <= _STEP_SHARE * self._step_seconds

@@ -114,7 +114,7 @@ class Runner:
         plan = self._proven(first)
         if plan is None or not (self._may_overlap(first) or (count > 1 and not beside_another)):
             return
-        if beside_another and self._undo.needs_snapshot(plan.forecast.copies_fit, count):
+        if beside_another and not self._undo.can_overlap(plan.forecast.copies_fit, count):
             return
         if count > 1 or self._planner.still_holds(plan):
             transaction = self._undo.transaction(plan.forecast.copies_fit, risky=False, batches=count)
