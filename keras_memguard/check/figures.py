@@ -31,7 +31,7 @@ def about() -> str:
     if devices.has_accelerator():
         where = cards or [*devices.cards().values()] or [device.name for device in devices.in_use()]
     versions = {
-        "keras_memguard": importlib.metadata.version("keras-memguard"),
+        "keras_memguard": next((x.version for x in importlib.metadata.distributions(name="keras-memguard")), None),
         "Keras": keras.__version__,
         name: importlib.import_module(name).__version__,
         "Python": platform.python_version(),

@@ -49,9 +49,10 @@ class Planner:
         """May raise `Stuck`, or run out of memory in tracing."""
         plan = self.known(batch)
         if plan and not self.still_holds(plan):
+            if self._watch.is_fatal:
+                raise Stuck(0)
+            self._start_over()
             plan = None
-        if self._watch.is_fatal:
-            raise Stuck(0)
         if plan is None or not (self._is_alone or self._processes.needs_even_shards):
             plan = self._plans[batch.shapes, batch.shared] = (
                 self._make(batch) if self._is_alone else self._agree(batch, plan)
@@ -59,11 +60,8 @@ class Planner:
         return plan
 
     def still_holds(self, plan: Plan) -> bool:
-        """Whether there is as much memory as when it was made. Ask once for each step."""
-        if self._is_alone and not self._watch.still_has(plan.forecast.least_free):
-            self._start_over()
-            return False
-        return True
+        """Whether there is still the memory that it needs."""
+        return not self._is_alone or self._watch.still_has(plan.forecast.least_free)
 
     def known(self, batch: Batch) -> Plan | None:
         return self._plans.get((batch.shapes, batch.shared))

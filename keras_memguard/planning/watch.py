@@ -35,6 +35,8 @@ class Watch:
     def still_has(self, least_free: float) -> bool:
         """Whether so much is free for the next step."""
         self._step += 1
+        if self.is_fatal:
+            return False
         if (start := time.monotonic()) < self._due:
             return True
         before = self._used
@@ -46,7 +48,8 @@ class Watch:
         self.is_fatal = fatal.free < (fall := _next_fall(falls)) and fatal.free + host.swap(fatal.name) < fall
         is_steady = len(falls) == _FALLS and max(falls[-1], self._used - before) < MIB
         pause = min((time.monotonic() - start) / _LOOK_SHARE, 1) if is_steady else 0
-        self._due = start + max(min(spare, fatal.free) / _FASTEST_GROWTH, pause)
+        # A step that is still running may be what has taken it, so a shortage is looked at again.
+        self._due = 0 if spare < 0 else start + max(min(spare, fatal.free) / _FASTEST_GROWTH, pause)
         return spare >= 0 and not self.is_fatal
 
     def _look(self, least_free: float) -> tuple[float, host.Limit, list[float]]:

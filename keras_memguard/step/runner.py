@@ -13,7 +13,7 @@ from keras_memguard.planning.planner import Planner
 from keras_memguard.planning.search import Experience
 from keras_memguard.state.undo import Undo
 from keras_memguard.step.dispatch import Dispatch, Finish
-from keras_memguard.step.events import Event, Listener, Ran
+from keras_memguard.step.events import Abandoned, Event, Listener, Ran
 from keras_memguard.step.intake import Intake
 from keras_memguard.step.job import Job
 from keras_memguard.step.loop import Loop
@@ -46,7 +46,9 @@ class Runner:
     def settle(self) -> None:
         """Leave no step unfinished, as somebody is about to look at the model."""
         if self._queue:
-            self._queue[0].end()
+            (last := self._queue[0]).end()
+            if last.failure and (lost := self._undo.take_lost()):  # Keras may never ask for that step.
+                self._relay(Abandoned(last.batches[0], self.engine, last.failure, None, None, lost))
 
     def close(self) -> None:
         self.settle()

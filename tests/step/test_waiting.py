@@ -12,9 +12,11 @@ import keras
 import numpy as np
 import pytest
 from children import BACKEND, in_child
-from models import NOISY, assert_same_history, assert_same_model, mlp, table, wide, wide_data
+from models import NOISY, assert_same_model, mlp, table, wide, wide_data
 
 from keras_memguard import backends, safe_fit
+from keras_memguard.state import undo
+from keras_memguard.state.snapshot import Snapshot
 
 only = pytest.mark.only
 QUIET = {"shuffle": False, "verbose": 0}
@@ -183,8 +185,6 @@ def failing_late(*numbers):
 @only("jax")
 @pytest.mark.parametrize("large", [False, True], ids=["small", "donated"])
 def test_late_failures_take_back_both_steps_and_their_counts(large, monkeypatch):
-    from keras_memguard.state import undo
-
     monkeypatch.setattr(undo, "_STEP_SHARE", np.inf)  # Every step has an undo point.
     monkeypatch.setattr(backends.active().devices, "has_accelerator", lambda _: True)
     data, (model, by_hand) = wide_data(16 * 8), (wide(ballast_units=2**15 * large) for _ in range(2))
@@ -199,8 +199,11 @@ def test_late_failures_take_back_both_steps_and_their_counts(large, monkeypatch)
 
 
 @only("jax")
-def test_a_stop_from_another_thread_leaves_no_failed_step_in_the_model():
-    data, model, plain = table(64), mlp("adam"), mlp("adam")
+@pytest.mark.parametrize("large", [False, True], ids=["undo points", "snapshot"])
+def test_a_stop_from_another_thread_leaves_no_failed_step_in_the_model(large, monkeypatch):
+    monkeypatch.setattr(undo, "_STEP_SHARE", 0)
+    monkeypatch.setattr(Snapshot, "is_due", lambda _: False)
+    data, (model, plain) = wide_data(64), (wide(ballast_units=2**15 * large) for _ in range(2))
 
     class Stopping(Loader):
         def __getitem__(self, i):
@@ -208,8 +211,10 @@ def test_a_stop_from_another_thread_leaves_no_failed_step_in_the_model():
             return super().__getitem__(i)
 
     with failing_late(3):
-        history = safe_fit(model, Stopping(data, 8), **QUIET)
-    assert_same_history(history, plain.fit(*(array[:32] for array in data), 8, **QUIET))
+        events = safe_fit(model, Stopping(data, 8), **QUIET).memguard.events
+    assert [(event.kind, event.lost) for event in events] == [("lost", 4)] * large
+    if not large:
+        plain.fit(*(array[:32] for array in data), 8, **QUIET)
     assert_same_model(model, plain)
 
 
