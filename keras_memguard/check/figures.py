@@ -92,9 +92,9 @@ def _speed(make: Callable[[], Any], rows: int, size: int) -> str:
 
 
 def light_speed() -> str:
-    return _speed(functools.partial(mlp, 20), 32_000, 32)
+    return _speed(functools.partial(mlp, 20), 12_800, 32)
 
 
 def heavy_speed() -> str:
-    side, filters, rows = (64, 128, 16_384) if backends.active().devices().has_accelerator() else (32, 16, 2048)
+    side, filters, rows = (64, 128, 16_384) if backends.active().devices().has_accelerator() else (32, 16, 1024)
     return _speed(functools.partial(cnn, side, filters), rows, 64)

@@ -13,7 +13,7 @@ from keras_memguard.check.workloads import CAP, QUIET, RATE, TOO_MANY, mlp, vast
 from keras_memguard.core import MIB, format_bytes
 from keras_memguard.core.errors import is_out_of_memory
 from keras_memguard.memory import host
-from keras_memguard.planning.budget import budget, peaks_on
+from keras_memguard.planning.budget import HOST, budget, peaks_on
 
 _TOLERANCE = {False: 1e-4, True: 1e-3}  # A card multiplies in fewer bits, and adds in any order.
 _BLOCK = 8 * MIB
@@ -116,7 +116,7 @@ def _on_the_host(run: Callable[[], object]) -> int:
     """The most memory that `run` adds there."""
     peaks, before = peaks_on(backends.active().devices(), reset=True), host.resident()
     run()
-    return peaks.take()["Host"] - before
+    return peaks.take()[HOST] - before
 
 
 def plain_copy() -> str:
@@ -140,7 +140,8 @@ def stream() -> str:
 def predict() -> str:
     _cap()
     model, (x, _) = wide(), wide_data(TOO_MANY * 2)
-    return _compare([safe_predict(model, x, TOO_MANY, verbose=0)], [model.predict(x, 256, verbose=0)])
+    # On smaller batches, plain Keras would fill a capped CPU's heap with holes.
+    return _compare([safe_predict(model, x, TOO_MANY, verbose=0)], [model.predict(x, 1024, verbose=0)])
 
 
 def estimate() -> str:

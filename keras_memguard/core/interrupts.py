@@ -52,9 +52,13 @@ def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
+def is_held() -> bool:
+    return bool(_held) and _on_main_thread()
+
+
 def deliver() -> None:
     """Raise the `KeyboardInterrupt` that is being held, if there is one."""
-    if _held and _on_main_thread():
+    if is_held():
         press = _held.pop()
         press.taken.set()
         press.join()

@@ -8,6 +8,7 @@ from collections import deque
 from typing import Any
 
 from keras_memguard.backends import Batch, Engine
+from keras_memguard.core import interrupts
 from keras_memguard.keras_internals.keras_call import asks_for_more
 from keras_memguard.planning.planner import Planner
 from keras_memguard.planning.search import Experience
@@ -74,7 +75,8 @@ class Runner:
         self._start()
         now = self._queue.popleft()
         try:
-            if now.is_running and not now.error and self._may_overlap(now.batches[0]):
+            is_last = now.error or interrupts.is_held()
+            if now.is_running and not is_last and self._may_overlap(now.batches[0]):
                 taken = len(now.batches) if self._execution == 1 else self._execution
                 if not self._queue and asks_for_more(taken):
                     self._load(args, taken)

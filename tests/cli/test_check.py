@@ -12,9 +12,10 @@ from keras_memguard.cli import verdict
 
 
 @pytest.mark.slow
-def test_every_case_passes_here():
+def test_every_case_passes_here(monkeypatch):
+    monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # Beside other tests, spinning threads take minutes.
     ended = subprocess.run([sys.executable, "-m", "keras_memguard", "check"], capture_output=True, text=True)
-    assert ended.returncode == 0, ended
+    assert ended.returncode == 0, ended.stdout + ended.stderr
     about, _, _, _, *rows = ended.stdout.splitlines()
     assert about.startswith("CPU") and f"Keras {keras.__version__}, {BACKEND} " in about
     assert [row.split("|")[2].strip() for row in rows] == ["ok"] * len(verdict.CASES | verdict.TIMINGS)
