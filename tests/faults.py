@@ -57,6 +57,26 @@ def nth(*numbers, **options):
 
 
 @contextlib.contextmanager
+def late(*numbers):
+    """The waits with these numbers fail, counted from 0 among those that come after another step's start."""
+    engine, count = backends.active().engine, iter(range(10**9))
+
+    def start(self, work, start=engine.start):
+        finish = start(self, work)
+
+        def finish_and_fail():
+            result = finish()
+            if next(count) in numbers:
+                raise RuntimeError(OUT_OF_MEMORY)
+            return result
+
+        return finish_and_fail
+
+    with mock.patch.object(engine, "start", start), failing(lambda *_: False):
+        yield
+
+
+@contextlib.contextmanager
 def sharing_at_once():
     """Let even a short run share its dispatches, as a long one does."""
     backend = backends.active()

@@ -80,7 +80,7 @@ def test_results_equal_those_of_keras_on_arrays():
 
 def test_a_step_that_fails_after_the_next_batch_has_loaded_runs_on_its_own_rows():
     model, plain = mlp(SGD(0.04)), mlp(SGD(0.04))
-    with faults.nth(2):
+    with faults.late(1):
         safe_fit(model, Slow(), **QUIET)
     plain.fit(X[:16], Y[:16], 8, **QUIET)
     plain.optimizer.learning_rate = 0.02

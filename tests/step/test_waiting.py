@@ -162,33 +162,13 @@ def test_a_real_failure_that_is_learnt_late_is_undone():
     in_child(crowded_out, 4)
 
 
-@contextlib.contextmanager
-def failing_late(*numbers):
-    """The waits with these numbers fail, counted from 0 among those that come after another step's start."""
-    engine, count = backends.active().engine, iter(range(10**9))
-
-    def start(self, work, start=engine.start):
-        finish = start(self, work)
-
-        def finish_and_fail():
-            result = finish()
-            if next(count) in numbers:
-                raise RuntimeError(faults.OUT_OF_MEMORY)
-            return result
-
-        return finish_and_fail
-
-    with mock.patch.object(engine, "start", start), faults.failing(lambda *_: False):
-        yield
-
-
 @only("jax")
 @pytest.mark.parametrize("large", [False, True], ids=["small", "donated"])
 def test_late_failures_take_back_both_steps_and_their_counts(large, monkeypatch):
     monkeypatch.setattr(undo, "_STEP_SHARE", np.inf)  # Every step has an undo point.
     monkeypatch.setattr(backends.active().devices, "has_accelerator", lambda _: True)
     data, (model, by_hand) = wide_data(16 * 8), (wide(ballast_units=2**15 * large) for _ in range(2))
-    with failing_late(1, 3):
+    with faults.late(1, 3):
         report = safe_fit(model, Loader(data, 16), **QUIET).memguard
     assert [(event.step, event.new_batch_size) for event in report.events[:2]] == [(2, 8), (4, 4)]
     for start, stop, size in ((0, 2, 16), (2, 4, 8), (4, 8, 4)):
@@ -210,7 +190,7 @@ def test_a_stop_from_another_thread_leaves_no_failed_step_in_the_model(large, mo
             model.stop_training = i == 4  # Step 3 is running, and step 4 is about to be started.
             return super().__getitem__(i)
 
-    with failing_late(3):
+    with faults.late(3):
         events = safe_fit(model, Stopping(data, 8), **QUIET).memguard.events
     assert [(event.kind, event.lost) for event in events] == [("lost", 4)] * large
     if not large:

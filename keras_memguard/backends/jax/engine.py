@@ -19,7 +19,6 @@ from keras_memguard.backends.jax.devices import JaxDevices
 from keras_memguard.backends.jax.probes import JaxProbes
 from keras_memguard.backends.jax.tensors import JaxTensors, local, put
 from keras_memguard.backends.jax.variables import JaxVariables
-from keras_memguard.backends.tensors import UnreadBatch
 from keras_memguard.core import MIB, Mode
 from keras_memguard.keras_internals import trainers
 from keras_memguard.keras_internals.feed import Ticket
@@ -92,6 +91,7 @@ class JaxEngine(Engine):
         grouping = tuple(tuple(map(id, group)) for group in self.variables.groups)
         self._programs = self.compiled.setdefault((grouping, tuple(self.variables.donated), *self.devices.all), {})
         self._bodies: dict[Any, Any] = {}
+        self._has_loader = False  # Of the user's, rather than a feed of ours.
         self._started: list[Any] | None = None  # Within `start`, a result of each program that has been run.
 
     def is_stale(self, args: tuple[Any, ...]) -> bool:
@@ -106,16 +106,16 @@ class JaxEngine(Engine):
         first = next(iterator)
         if stream := Ticket.redeem(first):
             return map(self.batch, stream)
+        self._has_loader = True
         stacked = self.model.steps_per_execution > 1 and trainers.jax_batches(first, local)
         items = stacked or itertools.chain([first], iterator)
         return (self.batch(jax.tree.map(local, data) if self.mesh else data) for data in items)
 
     def own(self, batch: Batch) -> Batch:
         # On a CPU, JAX reads the loader's array in place.
-        if self.devices.has_accelerator() or isinstance(batch, UnreadBatch):
+        if not self._has_loader or self.devices.has_accelerator():
             return batch
-        is_loaders = any(isinstance(leaf, jax.Array) for leaf in batch.leaves)
-        return batch.map(lambda x: np.array(x) if isinstance(x, jax.Array) else x) if is_loaders else batch
+        return batch.map(lambda x: np.array(x) if isinstance(x, jax.Array | np.ndarray) else x)
 
     def start[T](self, work: Callable[[], T]) -> Callable[[], T]:
         started = self._started = []
