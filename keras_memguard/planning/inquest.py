@@ -7,16 +7,16 @@ from typing import Any
 
 from keras_memguard import backends
 from keras_memguard.backends import Batch, Engine
-from keras_memguard.core import MIB, Options, classify
+from keras_memguard.core import Options, classify
 from keras_memguard.keras_internals import anatomy
 from keras_memguard.keras_internals.hooks import patched
 from keras_memguard.memory.tracebacks import let_go
 from keras_memguard.planning import foresight
 from keras_memguard.planning.meters import footprint, meter_for
+from keras_memguard.planning.obstacles import TO_COMPILE
 from keras_memguard.planning.stuck import Stuck
 from keras_memguard.state.undo import Undo
 
-_TO_COMPILE = 32 * MIB  # With less, the compiler itself may end the process.
 _CLEARLY_MORE = 2
 
 
@@ -25,7 +25,7 @@ def examine(stuck: Stuck, engine: Engine, undo: Undo, batch: Batch, options: Opt
     limit = foresight.budget(engine.devices, options.memory_limit)
     if not limit or not stuck.rows or undo.spoiled or backends.active().processes.count() > 1:
         return
-    has_room = limit.free > _TO_COMPILE and (engine.has_analysis or stuck.rows in stuck.measured.survived)
+    has_room = limit.free > TO_COMPILE and (engine.has_analysis or stuck.rows in stuck.measured.survived)
     if limit.hard and not has_room:
         return
     try:

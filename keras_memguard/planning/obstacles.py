@@ -6,10 +6,12 @@ import keras
 import numpy as np
 
 from keras_memguard.backends import Batch, Engine
-from keras_memguard.core import classify
+from keras_memguard.core import MIB, classify
 from keras_memguard.keras_internals import anatomy, losses
 from keras_memguard.keras_internals.row_wise import is_row_wise
+from keras_memguard.memory import host
 
+TO_COMPILE = 32 * MIB  # With less, the compiler itself may end the process.
 _ROWS = 8
 # Accelerators multiply float32 in fewer bits, and choose their kernels by the batch size.
 _ROUNDING = {"half": 3e-2, "accelerator": 5e-3, "cpu": 1e-4}
@@ -34,6 +36,12 @@ def plain_obstacle(engine: Engine, batch: Batch) -> str | None:
         return f"the arrays of a batch are of unequal length, with shapes {list(batch.shapes)}"
     if engine.mode == "train" and (name := engine.foreign_optimizer()):
         return f"the rate of {name}, which is not a Keras optimizer, cannot be rescaled"
+    return None
+
+
+def no_room_to_compile(engine: Engine) -> str | None:
+    if engine.has_analysis and any(limit.free < TO_COMPILE for limit in host.rlimits()):
+        return "too little memory is left to compile a smaller step"
     return None
 
 

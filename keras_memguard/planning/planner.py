@@ -182,7 +182,7 @@ class Planner:
             return _ASKED_TO_RAISE
         known = obstacles.plain_obstacle(self._engine, batch) or self._hidden_obstacle
         if known or not size:
-            return known
+            return known or obstacles.no_room_to_compile(self._engine)
         if not self._rows_tested:
             self._hidden_obstacle, self._rows_tested = obstacles.hidden_obstacle(self._engine, batch, size)
         if self._hidden_obstacle or not self._is_alone:

@@ -213,3 +213,24 @@ def test_no_step_is_started_that_keras_will_not_ask_for():
     plain.fit(growing(), steps_per_epoch=6, epochs=6, **QUIET)
     assert int(model.optimizer.iterations) == int(plain.optimizer.iterations)
     assert_same_model(model, plain)
+
+
+def with_nothing_left():
+    children.warm_up()
+
+    def take_all(epoch, logs):
+        if epoch:
+            time.sleep(0.5)  # JAX gives back the last step's memory late.
+            children.limit_data(16)
+
+    model, taking = wide(), keras.callbacks.LambdaCallback(on_epoch_begin=take_all)
+    with pytest.raises(Exception, match="too little memory is left to compile"):
+        safe_fit(model, *wide_data(1024), 1024, 2, callbacks=[taking], **QUIET)
+    children.limit_data(2**14)
+    return int(model.optimizer.iterations)
+
+
+@only("jax")
+@pytest.mark.capped
+def test_a_failure_that_leaves_no_room_to_compile_does_not_abort_the_process():
+    assert in_child(with_nothing_left) == 1
