@@ -74,9 +74,9 @@ def test_batches_that_are_read_in_pieces_train_as_those_read_whole(on_oom):
 
 
 def with_a_fifth_to_spare():
-    room = need(1024) * 5 // 4
+    room = need(4096) * 5 // 4  # So large that what compiling and threads take, which varies, is small beside it.
     children.cap(room)
-    return safe_fit(wide(), *wide_data(3072), 1024, **QUIET).memguard.events
+    return safe_fit(wide(), *wide_data(3 * 4096), 4096, **QUIET).memguard.events
 
 
 @capped
