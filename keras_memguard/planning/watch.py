@@ -46,7 +46,8 @@ class Watch:
             spare, fatal, falls = self._look(least_free)
         self._last, self._falls = (self._step, fatal.free), deque(falls, _FALLS)
         self.is_fatal = fatal.free < (fall := _next_fall(falls)) and fatal.free + host.swap(fatal.name) < fall
-        is_steady = len(falls) == _FALLS and max(falls[-1], self._used - before) < MIB
+        # Garbage that has just been freed can hide growth, so a drop is not steady either.
+        is_steady = len(falls) == _FALLS and max(falls[-1], abs(self._used - before)) < MIB
         pause = min((time.monotonic() - start) / _LOOK_SHARE, 1) if is_steady else 0
         # A step that is still running may be what has taken it, so a shortage is looked at again.
         self._due = 0 if spare < 0 else start + max(min(spare, fatal.free) / _FASTEST_GROWTH, pause)
