@@ -16,7 +16,7 @@ import psutil
 from keras_memguard import backends
 from keras_memguard.api import MemoryLogger, safe_fit
 from keras_memguard.check.recovery import expect
-from keras_memguard.check.workloads import QUIET, cnn, mlp, wide, wide_data
+from keras_memguard.check.workloads import QUIET, ballast, cnn, mlp, wide, wide_data
 from keras_memguard.core import MIB, format_bytes
 from keras_memguard.memory import nvml
 
@@ -41,12 +41,6 @@ def about() -> str:
     return f"{', '.join(where)} on {platform.system()} {platform.machine()}. {known}."
 
 
-def _tensor(megabytes: int) -> Any:
-    tensor = keras.ops.ones(megabytes * MIB // 4, "float32") * 2
-    keras.ops.convert_to_numpy(keras.ops.max(tensor))  # So that it has been allocated.
-    return tensor
-
-
 def logger() -> str:
     """A tensor is kept from the third epoch on, and a larger one comes and goes in the fourth."""
     model, held, counted = wide(), list[Any](), list[float]()
@@ -55,9 +49,9 @@ def logger() -> str:
 
     def begin(epoch: int, logs: Any) -> None:
         if epoch == 2:
-            held.append(_tensor(_HELD_MB))
+            held.append(ballast(_HELD_MB * MIB))
         elif epoch == 3:
-            _tensor(_BRIEF_MB)
+            ballast(_BRIEF_MB * MIB)
         time.sleep(0.2)  # JAX frees on a thread of its own.
 
     def count(epoch: int, logs: Any) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from keras_memguard import backends
 from keras_memguard.api import estimate_memory, safe_fit, safe_predict
 from keras_memguard.check import capping
-from keras_memguard.check.workloads import CAP, QUIET, RATE, TOO_MANY, mlp, vast_data, wide, wide_data
+from keras_memguard.check.workloads import CAP, QUIET, RATE, TOO_MANY, ballast, mlp, vast_data, wide, wide_data
 from keras_memguard.core import MIB, format_bytes
 from keras_memguard.core.errors import is_out_of_memory
 from keras_memguard.memory import host
@@ -72,8 +72,7 @@ def halve() -> str:
 def _crowd_out(model: Any, leaving: int, held: list[Any]) -> None:
     devices = backends.active().devices(model)
     while (limit := budget(devices, None)) and limit.free - _BLOCK > leaving:
-        held.append(keras.ops.ones(_BLOCK // 4, "float32") + 1)
-        keras.ops.convert_to_numpy(keras.ops.max(held[-1]))  # So that it has been allocated.
+        held.append(ballast(_BLOCK))
 
 
 def halve_later() -> str:

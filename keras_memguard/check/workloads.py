@@ -51,3 +51,10 @@ def cnn(side: int, filters: int) -> Any:
     keras.utils.set_random_seed(0)
     convolutions = [layers.Conv2D(filters, 3, activation="relu") for _ in range(3)]
     return _compiled([keras.Input((side, side, 3)), *convolutions, layers.GlobalAveragePooling2D()], "adam")
+
+
+def ballast(size: int) -> Any:
+    """A tensor of so many bytes on the device that computes."""
+    tensor = keras.ops.ones(size // 4, "float32") * 2
+    keras.ops.convert_to_numpy(keras.ops.max(tensor))  # So that it has been allocated.
+    return tensor
