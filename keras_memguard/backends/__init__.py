@@ -9,6 +9,7 @@ from keras_memguard.backends.backend import Backend, Processes
 from keras_memguard.backends.devices import Device, Devices
 from keras_memguard.backends.engine import COMPILED, Body, Engine
 from keras_memguard.backends.probes import Probes
+from keras_memguard.backends.recomputer import Recomputer
 from keras_memguard.backends.tensors import Batch, Tensors
 from keras_memguard.backends.variables import State, Variables
 

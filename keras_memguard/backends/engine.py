@@ -13,6 +13,7 @@ import numpy as np
 
 from keras_memguard.backends.devices import Devices
 from keras_memguard.backends.probes import Probes
+from keras_memguard.backends.recomputer import Recomputer
 from keras_memguard.backends.tensors import Batch, Tensors, UnreadBatch
 from keras_memguard.backends.variables import Variables
 from keras_memguard.core import Cuts, Mode
@@ -34,6 +35,7 @@ class Engine(ABC):
     devices: Devices
     variables: Variables
     probes: Probes[Any]
+    recomputer: Recomputer[Any]
     has_analysis = False  # Whether the compiler tells a step's memory, so that it need not be run to be measured.
     compiles_each_size = False  # If so, measuring at small sizes is slow.
     is_eager = True  # Whether each step runs the model's Python code anew.
@@ -97,7 +99,11 @@ class Engine(ABC):
 
     def step(self, data: Any) -> Any:
         """The model's own step, for a body to call."""
-        return getattr(self.model, f"{self.mode}_step")(data)
+        return self._own_step(data)
+
+    def _own_step(self, *args: Any) -> Any:
+        with self.recomputer.stepping():
+            return getattr(self.model, f"{self.mode}_step")(*args)
 
     def predict(self, data: Any) -> Any:
         """The model's predictions, for `Probes.aside` to call."""

@@ -60,7 +60,7 @@ class Probes[E: Engine](ABC):
         if key not in engine.compiled:
             few, inputs = batch.cut(0, min(batch.rows, 2)), sum(batch.sample) * _ELEMENT_BYTES
             sizes, total = [inputs], inputs * _UNKNOWN_GROWTH
-            with tolerating_faults(), self._counting(sizes):
+            with tolerating_faults(), self.counting(sizes):
                 self.aside(engine.predict, few)
                 total = sum(sizes)
             engine.compiled[key] = total // few.rows, anatomy.nbytes(engine.model.trainable_variables)
@@ -70,7 +70,7 @@ class Probes[E: Engine](ABC):
         return per_sample * batch.rows * _ACTIVATION_COPIES + weights * _WEIGHT_COPIES
 
     @abstractmethod
-    def _counting(self, sizes: list[int]) -> AbstractContextManager[Any]:
+    def counting(self, sizes: list[int]) -> AbstractContextManager[Any]:
         """Within this, `sizes` gains the bytes of each tensor that is made."""
 
 

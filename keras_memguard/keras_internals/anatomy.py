@@ -88,9 +88,7 @@ def written(model: Any, attached: list[Any], found: list[Any], mode: str) -> lis
     """The variables that a step may write. Keras's own code leaves frozen weights alone; the user's may not."""
     variables, training, own_step = model.metrics_variables, mode == "train", overrides(model, f"{mode}_step")
     for layer in layers(model):
-        variables += [generator.state for generator in layer._seed_generators]
-        if layer.quantization_mode in (None, "float8"):  # Other modes keep constant kernels there.
-            variables += layer._non_trainable_variables
+        variables += layer_state(layer)
         if (training and reach.is_users(layer)) or (own_step and layer is model):
             variables += layer.variables
     if training:
@@ -99,12 +97,18 @@ def written(model: Any, attached: list[Any], found: list[Any], mode: str) -> lis
         variables += optimizer.variables + list(optimizer._trainable_variables)
     if training or own_step:
         tracked = set(map(id, model.variables + layers(model)))
-        loose = (v for x in attached if id(x) not in tracked for v in _variables_of(x))
+        loose = (v for x in attached if id(x) not in tracked for v in variables_of(x))
         variables += [variable for variable in loose if id(variable) not in tracked]
     return unique(variables)
 
 
-def _variables_of(value: Any) -> list[Any]:
+def layer_state(layer: Any) -> list[Any]:
+    """The layer's own seeds and statistics."""
+    has_constants = layer.quantization_mode not in (None, "float8")  # Its kernels are among the non-trainable.
+    return [x.state for x in layer._seed_generators] + ([] if has_constants else list(layer._non_trainable_variables))
+
+
+def variables_of(value: Any) -> list[Any]:
     if isinstance(value, keras.random.SeedGenerator):
         return [value.state]
     if isinstance(value, keras.Layer | keras.Metric):

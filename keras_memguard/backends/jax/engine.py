@@ -17,6 +17,7 @@ from keras_memguard.backends import Batch, Body, Engine
 from keras_memguard.backends.engine import inputs_of
 from keras_memguard.backends.jax.devices import JaxDevices
 from keras_memguard.backends.jax.probes import JaxProbes
+from keras_memguard.backends.jax.recomputer import JaxRecomputer
 from keras_memguard.backends.jax.tensors import JaxTensors, local, put
 from keras_memguard.backends.jax.variables import JaxVariables
 from keras_memguard.core import MIB, Mode
@@ -73,6 +74,7 @@ class JaxEngine(Engine):
     tensors = JaxTensors()
     variables: JaxVariables
     devices: JaxDevices
+    recomputer: JaxRecomputer
 
     def __init__(self, model: Any, mode: Mode, function: Any) -> None:
         super().__init__(model, mode, function)
@@ -87,7 +89,7 @@ class JaxEngine(Engine):
         elif self._jit:
             self.many_pays_from = 0
         self.variables = JaxVariables(model, mode, self._jit and mode == "train", self._replicated, self.devices)
-        self.probes = JaxProbes(self)
+        self.probes, self.recomputer = JaxProbes(self), JaxRecomputer(self)
         grouping = tuple(tuple(map(id, group)) for group in self.variables.groups)
         self._programs = self.compiled.setdefault((grouping, tuple(self.variables.donated), *self.devices.all), {})
         self._bodies: dict[Any, Any] = {}
@@ -158,7 +160,7 @@ class JaxEngine(Engine):
 
     def step(self, data: Any) -> Any:
         state = tuple(map(self._values, range(len(self.variables.groups))))
-        outputs, new = getattr(self.model, f"{self.mode}_step")(state, data)
+        outputs, new = self._own_step(state, data)
         for group, values in enumerate((state[0], new) if self.mode == "predict" else new):
             self._update(group, values)
         return outputs
@@ -186,7 +188,7 @@ class JaxEngine(Engine):
         ]
         with keras.StatelessScope(list(zip(variables, donated + kept, strict=True))) as scope:
             before = list(map(scope.get_current_value, variables))
-            with _traced_for(next(_traces) if body and self._jit else None):
+            with _traced_for(next(_traces) if (body or self.recomputer.share) and self._jit else None):
                 result = body(data, args) if body else self.step(data)
         if totals:
             result = result[0], [_add(totals, result[1][0]), result[1][1]]
@@ -210,9 +212,10 @@ class JaxEngine(Engine):
             return Program(function)
         programs = self._programs if body is None else self._bodies
         sharded = self.mesh and [x.is_fully_replicated for x in jax.tree.leaves(data)][:1] == [False]
-        key = (body, many, bool(sharded), _signature((data, args)))
+        key = (body, self.recomputer.share, many, bool(sharded), _signature((data, args)))
         if key not in programs:
-            jitted = jax.jit(function, donate_argnums=(0, 4), out_shardings=self._replicated)
+            options = self.recomputer.compiler_options()
+            jitted = jax.jit(function, donate_argnums=(0, 4), out_shardings=self._replicated, compiler_options=options)
             programs[key] = _compile(jitted, *self._inputs(), data, args, totals)
         return programs[key]
 

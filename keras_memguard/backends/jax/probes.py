@@ -53,7 +53,7 @@ class JaxProbes(Probes[Any]):
         return each * (1 if self.engine.devices.has_accelerator() else self.engine.replicas)  # CPUs share a memory.
 
     @contextlib.contextmanager
-    def _counting(self, sizes: list[int]) -> Iterator[None]:
+    def counting(self, sizes: list[int]) -> Iterator[None]:
         """Eager JAX has no hook on its operations, so count the layers' outputs, several times over."""
 
         def counted(call: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ import torch
 from keras_memguard.backends import Batch, Body, Engine, Probes
 from keras_memguard.backends.probes import run_stateless
 from keras_memguard.backends.torch.devices import TorchDevices
+from keras_memguard.backends.torch.recomputer import TorchRecomputer
 from keras_memguard.backends.torch.tensors import TorchTensors, as_tensor, on_device
 from keras_memguard.backends.torch.variables import TorchVariables
 from keras_memguard.core import Mode
@@ -27,6 +28,7 @@ class TorchEngine(Engine):
     def __init__(self, model: Any, mode: Mode, function: Any) -> None:
         super().__init__(model, mode, function)
         self.variables, self.devices, self.probes = TorchVariables(model, mode), TorchDevices(), TorchProbes(self)
+        self.recomputer = TorchRecomputer(self)
 
     def receive(self, args: tuple[Any, ...]) -> Iterator[Batch]:
         return map(self.batch, args[0])
@@ -41,7 +43,7 @@ class TorchEngine(Engine):
             with self.variables.unchanged([variable.value for variable in self.model.metrics_variables]):
                 return self.run(self.batch(batch.data), body, args)
         data = batch and on_device(batch)
-        if body is None and not self._alone:
+        if body is None and not (self._alone or self.recomputer.share):
             return self.function([data])
         with torch.set_grad_enabled(self.mode == "train"):
             return body(data, keras.tree.map_structure(as_tensor, args)) if body else self.step(data)
@@ -78,7 +80,7 @@ class TorchProbes(Probes[TorchEngine]):
             value = function(keras.tree.pack_sequence_as(inputs, leaves)) + 0 * leaves[0].sum()
             return value.detach(), torch.autograd.grad(value, leaves, materialize_grads=True)
 
-    def _counting(self, sizes: list[int]) -> Any:
+    def counting(self, sizes: list[int]) -> Any:
         return _Counting(sizes)
 
 

@@ -1,0 +1,49 @@
+"""Models whose activations dwarf their weights. Each function gives a compiled model and one batch."""
+
+import keras
+import numpy as np
+from keras import layers
+
+
+def transformer(blocks=12, length=256, width=64, rows=8):
+    keras.utils.set_random_seed(0)
+    tokens = keras.Input((length,), dtype="int32")
+    x = layers.Embedding(500, width)(tokens)
+    for _ in range(blocks):
+        normed = layers.LayerNormalization()(x)
+        x = x + layers.MultiHeadAttention(4, width // 4, dropout=0.1)(normed, normed)
+        hidden = layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(x))
+        x = x + layers.Dropout(0.1)(layers.Dense(width)(hidden))
+    model = keras.Model(tokens, layers.Dense(500)(layers.LayerNormalization()(x)))
+    model.compile(keras.optimizers.SGD(0.01, 0.9), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    ids = np.random.default_rng(0).integers(500, size=(rows, length + 1), dtype="int32")
+    return model, ids[:, :-1], ids[:, 1:]
+
+
+def unet(side=48, filters=16, levels=3, rows=1, **options):
+    def block(x, count):
+        for _ in range(2):
+            x = layers.ReLU()(layers.BatchNormalization()(layers.Conv3D(count, 3, padding="same")(x)))
+        return x
+
+    keras.utils.set_random_seed(0)
+    x = volume = keras.Input((side, side, side, 1))
+    skips = []
+    for level in range(levels):
+        skips.append(block(x, filters << level))
+        x = layers.MaxPooling3D()(skips[-1])
+    x = block(x, filters << levels)
+    for level in reversed(range(levels)):
+        x = block(layers.Concatenate()([layers.Conv3DTranspose(filters << level, 2, 2)(x), skips[level]]), filters << level)
+    model = keras.Model(volume, layers.Conv3D(1, 1, activation="sigmoid")(x))
+    model.compile(keras.optimizers.SGD(0.01, 0.9), "binary_crossentropy", **options)
+    voxels = np.random.default_rng(0).normal(size=(rows, side, side, side, 1)).astype("float32")
+    return model, voxels, (voxels > 0.5).astype("float32")
+
+
+def resnet(side=224, rows=16):
+    keras.utils.set_random_seed(0)
+    model = keras.applications.ResNet50(weights=None, input_shape=(side, side, 3), classes=10)
+    model.compile(keras.optimizers.SGD(0.001, 0.9), "sparse_categorical_crossentropy")
+    rng = np.random.default_rng(0)
+    return model, rng.random((rows, side, side, 3), "float32"), rng.integers(10, size=rows, dtype="int32")

@@ -1,0 +1,143 @@
+"""Run a training step so that it keeps only the boundaries of its segments, and recomputes the rest."""
+
+import contextlib
+import functools
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import keras
+
+from keras_memguard.core import segments, tolerating_faults
+from keras_memguard.core.segments import Part, Span
+from keras_memguard.keras_internals import anatomy, reach
+from keras_memguard.keras_internals.hooks import patched
+from keras_memguard.keras_internals.nodes import Bind, Nodes
+from keras_memguard.keras_internals.segment import Contents, Segment
+from keras_memguard.keras_internals.survey import Survey, around_call, around_graph, has_parts
+
+if TYPE_CHECKING:
+    from keras_memguard.backends.engine import Engine
+
+
+class Outline(NamedTuple):
+    """How the call of one outermost layer is cut."""
+
+    spans: list[Span]
+    owners: dict[int, Any]  # See `Survey`.
+    rows: int  # In the step that was surveyed.
+
+
+class Recomputer[E: Engine](ABC):
+    """Any layer that the step calls itself is outermost: the model, or the sub-models of a custom `train_step`."""
+
+    tensor_type: Any
+
+    def __init__(self, engine: E) -> None:
+        self.engine: E = weakref.proxy(engine)
+        self.share = 0.0  # Of all that can be saved.
+        self.refused: set[str] = set()  # The names of layers that could not be run twice to the same effect.
+        self._rows = 1
+        self._sizes: list[int] = []  # Of the tensors that a rehearsal has made.
+        self._outlines: dict[int, Outline] = {}
+        self._nodes: dict[int, Nodes] = {}
+        self._contents: dict[tuple[int, int, int], Contents] = {}
+        self._in_call = self._in_segment = False
+
+    @abstractmethod
+    def _checkpoint(self, segment: Segment) -> Any:
+        """The segment's result, with a gradient that comes from running it again."""
+
+    @abstractmethod
+    def _rehearse(self, segment: Segment) -> None:
+        """Run or trace the segment without keeping anything, to fill in the parts that it has `_weigh` count."""
+
+    @contextlib.contextmanager
+    def _weigh(self, part: Part) -> Iterator[None]:
+        start = len(self._sizes)
+        yield
+        part.made = sum(self._sizes[start:])
+
+    @contextlib.contextmanager
+    def at(self, share: float, rows: int) -> Iterator[None]:
+        """Within this, the engine's steps, of about so many rows, recompute."""
+        before, self.share, self._rows = self.share, share, rows
+        try:
+            yield
+        finally:
+            self.share = before
+
+    def saving(self, rows: int) -> float:
+        """All the bytes that the segments make and drop. A plain step would not have kept every one."""
+        return sum(span.saved * rows / each.rows for each in self._outlines.values() for span in each.spans)
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for layer in self._candidates if self.share else ():
+                stack.enter_context(around_call(layer, self._outermost))
+            yield
+
+    @functools.cached_property
+    def _candidates(self) -> list[Any]:
+        reached = (x for x in reach.attachments(self.engine.model) if isinstance(x, keras.Layer))
+        return list(filter(has_parts, anatomy.unique(x for layer in reached for x in anatomy.layers(layer))))
+
+    def _outermost(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._in_call or self._in_segment:
+            return call(*args, **kwargs)
+        with patched(self, _in_call=True), contextlib.ExitStack() as stack:
+            if id(layer) not in self._outlines:
+                self._outlines[id(layer)] = self._survey(layer, call, (args, kwargs))
+            spans, owners, _ = self._outlines[id(layer)]
+            stops: dict[int, dict[int, int]] = {}
+            for span in segments.first(spans, self.share):
+                if span.stop:
+                    stops.setdefault(span.key, {})[span.start] = span.stop
+                else:
+                    stack.enter_context(around_call(owners[span.key], self._run_layer))
+            for key, each in stops.items():
+                stack.enter_context(around_graph(owners[key], functools.partial(self._run_graph, owners[key], each)))
+            return call(*args, **kwargs)
+
+    def _survey(self, layer: Any, call: Callable[..., Any], arguments: Any) -> Outline:
+        survey = Survey(layer, self._weigh)
+
+        def watched(arguments: Any) -> Any:
+            return survey.watch(lambda: call(*arguments[0], **arguments[1]))
+
+        with tolerating_faults():
+            self._rehearse(Segment(Contents([layer]), watched, arguments, self.tensor_type))
+            return Outline(segments.cut(survey.whole), survey.owners, self._rows)
+        self.refused.add(layer.name)
+        return Outline([], {}, self._rows)
+
+    def _run_layer(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return self._run((id(layer), 0, 0), [layer], lambda given: call(*given[0], **given[1]), (args, kwargs))
+
+    def _run_graph(self, graph: Any, stops: dict[int, int], inputs: Any, bind: Bind) -> Any:
+        nodes = self._nodes.get(id(graph)) or self._nodes.setdefault(id(graph), Nodes(graph))
+        values, start = nodes.begin(inputs), 0
+        while start < len(nodes):
+            stop = stops.get(start, start + 1)
+            run, given = functools.partial(nodes.run, start, stop, bind), nodes.read_by(values, start, stop)
+            values |= self._run((id(graph), start, stop), nodes.layers(start, stop), run, given) if start in stops else run(given)
+            values, start = nodes.live(values, stop), stop
+        return nodes.end(values)
+
+    def _run(self, key: tuple[int, int, int], layers: list[Any], function: Callable[[Any], Any], given: Any) -> Any:
+        if self._in_segment:  # A shared layer is a segment in one place, and a part of one in another.
+            return function(given)
+
+        def as_segment(given: Any) -> Any:
+            with patched(self, _in_segment=True):
+                return function(given)
+
+        contents = self._contents.get(key) or self._contents.setdefault(key, Contents(layers))
+        return self._checkpoint(Segment(contents, as_segment, given, self.tensor_type))
+
+    def _keep(self, segment: Segment) -> Any:
+        """Run a segment that cannot be recomputed."""
+        self.refused.add(segment.contents.name)
+        return segment.run(lambda outputs: outputs)
