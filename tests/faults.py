@@ -14,11 +14,11 @@ OUT_OF_MEMORY = "OOM when allocating tensor with shape[64,64] on GPU:0 by alloca
 
 
 @contextlib.contextmanager
-def failing(when, error=None, early=False):
+def failing(when, error=None, early=False, cured=lambda engine, batch: False):
     """Raise after each step for which `when(mode, batch)` holds: it has run, so all of it must be undone.
 
-    If `early`, raise in place of the step. `tripwire.py` fails in the middle of one.
-    Yields the (mode, rows) of the steps that failed.
+    A step is spared if it is `cured`. If `early`, raise in place of the step.
+    `tripwire.py` fails in the middle of one. Yields the (mode, rows) of the steps that failed.
     """
     failed = []
     backend = backends.active()
@@ -30,7 +30,7 @@ def failing(when, error=None, early=False):
 
         def run_then_fail(batch, *args):
             result = None if early else run(batch, *args)
-            if batch is not None and when(mode, batch):
+            if batch is not None and not cured(made, batch) and when(mode, batch):
                 failed.append((mode, batch.rows))
                 raise error() if error else RuntimeError(OUT_OF_MEMORY)
             return run(batch, *args) if early else result
@@ -48,6 +48,13 @@ def failing(when, error=None, early=False):
 
 def above(rows, modes=("train", "test", "predict"), **options):
     return failing(lambda mode, batch: mode in modes and batch.rows > rows, **options)
+
+
+def unless_recomputed(plain=0, recomputed=math.inf):
+    """Training steps fit with so many rows as they are, and with so many if all is recomputed."""
+    return above(
+        plain, ["train"], cured=lambda engine, batch: engine.recomputer.share == 1 and batch.rows <= recomputed
+    )
 
 
 def nth(*numbers, **options):

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_memguard import backends
 from keras_memguard.api.options import check_options
-from keras_memguard.core import MIB, check_count, format_bytes, halvings, interrupts
+from keras_memguard.core import MIB, check_count, halvings, interrupts, tolerating_faults
 from keras_memguard.core.errors import is_out_of_memory
 from keras_memguard.data.sequence import ArraySequence
 from keras_memguard.data.streaming import count_rows
@@ -21,62 +21,13 @@ from keras_memguard.planning.budget import Budget, budget, given_budget
 from keras_memguard.planning.meters import Meter, meter_for
 from keras_memguard.planning.obstacles import plain_obstacle
 from keras_memguard.planning.search import largest_fit
-from keras_memguard.reporting import tables
+from keras_memguard.reporting.estimate import Estimate
 from keras_memguard.state.undo import Undo
 
 _CLEAR_GROWTH = 32 * MIB  # Well above the noise of a measurement.
 _TRIALS = 3
 _GROWTH = 4  # From one trial's rows to the next's.
 _MOST_ROWS = 2**16
-
-
-@dataclass(frozen=True, repr=False)
-class Estimate:
-    """The memory that training needs, in bytes. What could not be measured is None.
-
-    Attributes:
-        batch_size: The size that `peak` and `fits` are for.
-        weights, optimizer_state, gradients: The model's fixed costs.
-        activations_per_sample: What each further sample in a batch adds.
-        peak: The weights, the optimizer's state and the most that one step adds to them.
-        available: What `peak` may come to, on the device that computes.
-        max_batch_size: The largest batch that fits; 0 if none does.
-    """
-
-    batch_size: int
-    weights: int
-    optimizer_state: int
-    gradients: int
-    activations_per_sample: int | None = None
-    peak: int | None = None
-    available: int | None = None
-    max_batch_size: int | None = 0
-
-    @property
-    def fits(self) -> bool | None:
-        return None if self.max_batch_size is None else self.batch_size <= self.max_batch_size
-
-    def _table(self) -> tables.Table:
-        sizes = {
-            "Weights": self.weights,
-            "Optimizer state": self.optimizer_state,
-            "Gradients": self.gradients,
-            "Activations per sample": self.activations_per_sample,
-            f"Peak at batch size {self.batch_size}": self.peak,
-            "Available": self.available,
-        }
-        verdict = {True: "fits", False: "does not fit", None: "unknown"}[self.fits]
-        return [
-            (f"Batch size {self.batch_size}", verdict),
-            *((name, "unknown" if size is None else format_bytes(size)) for name, size in sizes.items()),
-            ("Largest batch size", "unknown" if self.max_batch_size is None else f"{self.max_batch_size:,}"),
-        ]
-
-    def __repr__(self) -> str:
-        return tables.as_text(self._table())
-
-    def _repr_html_(self) -> str:
-        return tables.as_html(self._table())
 
 
 @interrupts.held()
@@ -117,10 +68,17 @@ def estimate_memory(
     size = check_count("batch_size", size)
     release.forget_last_failure()
     backends.active().devices(model).collect()
+    estimate = _estimate(model, samples, size, limit, recomputed=0.0)
+    with tolerating_faults():  # Recomputing does not work for every model.
+        return replace(estimate, peak_recomputed=_estimate(model, samples, size, limit, recomputed=1.0).peak)
+    return estimate
+
+
+def _estimate(model: Any, samples: ArraySequence, size: int, limit: int | None, recomputed: float) -> Estimate:
     unbuilt = anatomy.Unbuilt(anatomy.optimizers(model))
     try:
         with patched(model, train_function=None), backends.active().keeping_scopes():
-            return _measure(model, samples, size, limit)
+            return _measure(model, samples, size, limit, recomputed)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -189,7 +147,9 @@ def _unmeasured(model: Any, size: int, memory_limit: int | None) -> Estimate:
     return fixed
 
 
-def _measure(model: Any, samples: ArraySequence, size: int, memory_limit: int | None) -> Estimate:
+def _measure(
+    model: Any, samples: ArraySequence, size: int, memory_limit: int | None, recomputed: float
+) -> Estimate:
     backend = backends.active()
     fixed = _fixed_costs(model, size, _here(model, memory_limit))
     if fixed.available is not None and fixed.weights + fixed.optimizer_state > fixed.available:
@@ -204,11 +164,13 @@ def _measure(model: Any, samples: ArraySequence, size: int, memory_limit: int | 
     meter = meter_for(engine, Undo(engine), lambda rows: engine.batch(data(rows)))
     resizable = not plain_obstacle(engine, engine.batch(data(2)))
     sizes = halvings(size, unit=engine.replicas) if resizable else [size]
-    with engine.standalone():
+    if recomputed and not engine.recomputer.is_possible:
+        return fixed
+    with engine.standalone(), engine.recomputer.at(recomputed, size):
         # A compiler tries its kernels on the card, so it may itself run out of memory at the larger sizes.
         first = sizes if engine.has_analysis else sizes[-1:]
         largest = next((rows for rows in first if meter.measure(rows) is not None), None)
-        if largest is None:
+        if largest is None or (recomputed and not engine.recomputer.saving(size)):
             return _unmeasured(model, size, memory_limit)
         if engine.has_analysis and meter.failures:
             meter.measure(max(largest // 2, sizes[-1]))  # A second size gives the cost of a sample.
@@ -216,7 +178,8 @@ def _measure(model: Any, samples: ArraySequence, size: int, memory_limit: int | 
         if largest_fit(meter, sizes, lambda: here) == size:
             for _ in range(_TRIALS):
                 meter.confirm(size)
-        while resizable and meter.needs and _needs_more_rows(meter, math.inf if engine.has_analysis else here):
+        needs_slope = resizable and not (recomputed and size in meter.needs)
+        while needs_slope and meter.needs and _needs_more_rows(meter, math.inf if engine.has_analysis else here):
             meter.measure(max(meter.needs) * _GROWTH)
     if not meter.needs:
         return _unmeasured(model, size, memory_limit)

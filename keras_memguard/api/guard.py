@@ -23,7 +23,8 @@ class MemoryGuard(Watcher):
 
     Args:
         on_oom: `"halve"` for smaller batches at a rescaled learning rate, `"accumulate"` for one
-            update per batch, computed in pieces, or `"raise"` to only undo and diagnose.
+            update per batch, computed in pieces, `"recompute"` to recompute activations before the batch
+            is halved, or `"raise"` to only undo and diagnose.
         lr_scaling: `"linear"`, `"sqrt"` or `"none"`. `"auto"` is linear for SGD (none if its loss
             is a sum), and the square root for adaptive optimizers.
         min_batch_size: Give up below this. Defaults to 1, or 2 where BatchNorm would see one value.

@@ -26,7 +26,6 @@ class Outline(NamedTuple):
 
     spans: list[Span]
     owners: dict[int, Any]  # See `Survey`.
-    rows: int  # In the step that was surveyed.
 
 
 class Recomputer[E: Engine](ABC):
@@ -37,13 +36,20 @@ class Recomputer[E: Engine](ABC):
     def __init__(self, engine: E) -> None:
         self.engine: E = weakref.proxy(engine)
         self.share = 0.0  # Of all that can be saved.
-        self.refused: set[str] = set()  # The names of layers that could not be run twice to the same effect.
+        # These two stay with the compiled steps, which a later call runs without tracing them.
+        self._savings: dict[int, float] = engine.compiled.setdefault("savings", {})  # A row, by outermost layer.
+        self.refused: set[str] = engine.compiled.setdefault("refused", set())  # Layers that cannot be run twice.
         self._rows = 1
         self._sizes: list[int] = []  # Of the tensors that a rehearsal has made.
         self._outlines: dict[int, Outline] = {}
         self._nodes: dict[int, Nodes] = {}
         self._contents: dict[tuple[int, int, int], Contents] = {}
         self._in_call = self._in_segment = False
+
+    @property
+    def is_possible(self) -> bool:
+        """Where the first run is only traced, what it would have kept is never made."""
+        return not self.engine.is_eager
 
     @abstractmethod
     def _checkpoint(self, segment: Segment) -> Any:
@@ -70,7 +76,7 @@ class Recomputer[E: Engine](ABC):
 
     def saving(self, rows: int) -> float:
         """All the bytes that the segments make and drop. A plain step would not have kept every one."""
-        return sum(span.saved * rows / each.rows for each in self._outlines.values() for span in each.spans)
+        return sum(self._savings.values()) * rows
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
@@ -90,7 +96,7 @@ class Recomputer[E: Engine](ABC):
         with patched(self, _in_call=True), contextlib.ExitStack() as stack:
             if id(layer) not in self._outlines:
                 self._outlines[id(layer)] = self._survey(layer, call, (args, kwargs))
-            spans, owners, _ = self._outlines[id(layer)]
+            spans, owners = self._outlines[id(layer)]
             stops: dict[int, dict[int, int]] = {}
             for span in segments.first(spans, self.share):
                 if span.stop:
@@ -98,7 +104,9 @@ class Recomputer[E: Engine](ABC):
                 else:
                     stack.enter_context(around_call(owners[span.key], self._run_layer))
             for key, each in stops.items():
-                stack.enter_context(around_graph(owners[key], functools.partial(self._run_graph, owners[key], each)))
+                stack.enter_context(
+                    around_graph(owners[key], functools.partial(self._run_graph, owners[key], each))
+                )
             return call(*args, **kwargs)
 
     def _survey(self, layer: Any, call: Callable[..., Any], arguments: Any) -> Outline:
@@ -109,9 +117,11 @@ class Recomputer[E: Engine](ABC):
 
         with tolerating_faults():
             self._rehearse(Segment(Contents([layer]), watched, arguments, self.tensor_type))
-            return Outline(segments.cut(survey.whole), survey.owners, self._rows)
+            spans = segments.cut(survey.whole)
+            self._savings[id(layer)] = sum(span.saved for span in spans) / self._rows
+            return Outline(spans, survey.owners)
         self.refused.add(layer.name)
-        return Outline([], {}, self._rows)
+        return Outline([], {})
 
     def _run_layer(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return self._run((id(layer), 0, 0), [layer], lambda given: call(*given[0], **given[1]), (args, kwargs))
@@ -122,7 +132,11 @@ class Recomputer[E: Engine](ABC):
         while start < len(nodes):
             stop = stops.get(start, start + 1)
             run, given = functools.partial(nodes.run, start, stop, bind), nodes.read_by(values, start, stop)
-            values |= self._run((id(graph), start, stop), nodes.layers(start, stop), run, given) if start in stops else run(given)
+            values |= (
+                self._run((id(graph), start, stop), nodes.layers(start, stop), run, given)
+                if start in stops
+                else run(given)
+            )
             values, start = nodes.live(values, stop), stop
         return nodes.end(values)
 

@@ -1,10 +1,13 @@
 """Cut a forward pass into segments, of which only the boundaries are kept (Chen et al., arXiv 1604.06174)."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+FEW_FOR_BATCH_NORM = 8  # With fewer rows than this, its statistics harm the model.
+SHARES = 8  # The share that is recomputed is counted in so many parts.
 _WORTH_IT = 0.8  # A segment keeps at most this share of what it makes.
 _PEAKS_TRIED = [2 ** (-step / 4) for step in range(32)]  # As shares of all that the pass makes.
 
@@ -44,7 +47,7 @@ def cut(whole: Part) -> list[Span]:
     [(0, 4), (4, 7), (7, 9)]
     """
     tries = (_cut(whole, whole.made * share, _Way()) for share in _PEAKS_TRIED)
-    return min(tries, key=lambda way: (way.peak, way.kept)).spans
+    return list(min(tries, key=lambda way: (way.peak, way.kept)).spans)
 
 
 def first(spans: list[Span], share: float) -> list[Span]:
@@ -53,16 +56,29 @@ def first(spans: list[Span], share: float) -> list[Span]:
     return [span for span, saved in zip(spans, before, strict=False) if saved < share * before[-1]]
 
 
+def least_share(least: float, plain: float, room: float) -> float:
+    """The share to recompute, for a step that needs `least` bytes with all and `plain` with none.
+
+    >>> least_share(100, 900, 500)
+    0.5
+    """
+    return 1.0 if room <= least else max(math.ceil((plain - room) / (plain - least) * SHARES), 1) / SHARES
+
+
 class _Way(NamedTuple):
     """One way to cut the pass up to some point."""
 
     kept: int = 0
     peak: int = 0
-    spans: list[Span] = []
+    spans: tuple[Span, ...] = ()
 
     def then(self, made: int, span: Span | None = None) -> _Way:
         peak = max(self.peak, self.kept + made)
-        return _Way(self.kept + span.kept, peak, [*self.spans, span]) if span else _Way(self.kept + made, peak, self.spans)
+        return (
+            _Way(self.kept + span.kept, peak, (*self.spans, span))
+            if span
+            else _Way(self.kept + made, peak, self.spans)
+        )
 
 
 def _cut(whole: Part, most: float, before: _Way) -> _Way:
@@ -83,4 +99,7 @@ def _ending_at(whole: Part, stop: int, most: float) -> Iterator[tuple[int, Span]
             return
         made, kept = made + part.made, kept + sum(size for size, reader in part.outputs if reader >= stop)
         if kept < made * _WORTH_IT:
-            yield start, Span(whole.key, start, stop, made, kept) if whole.is_graph else Span(part.key, 0, 0, made, kept)
+            yield (
+                start,
+                Span(whole.key, start, stop, made, kept) if whole.is_graph else Span(part.key, 0, 0, made, kept),
+            )

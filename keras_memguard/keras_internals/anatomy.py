@@ -105,7 +105,9 @@ def written(model: Any, attached: list[Any], found: list[Any], mode: str) -> lis
 def layer_state(layer: Any) -> list[Any]:
     """The layer's own seeds and statistics."""
     has_constants = layer.quantization_mode not in (None, "float8")  # Its kernels are among the non-trainable.
-    return [x.state for x in layer._seed_generators] + ([] if has_constants else list(layer._non_trainable_variables))
+    return [x.state for x in layer._seed_generators] + (
+        [] if has_constants else list(layer._non_trainable_variables)
+    )
 
 
 def variables_of(value: Any) -> list[Any]:

@@ -39,7 +39,9 @@ class Nodes:
         return dict(zip(map(id, self._graph.inputs), keras.tree.flatten(inputs), strict=False))
 
     def end(self, values: Values) -> Any:
-        return keras.tree.pack_sequence_as(self._graph._outputs_struct, [values[id(x)] for x in self._graph.outputs])
+        return keras.tree.pack_sequence_as(
+            self._graph._outputs_struct, [values[id(x)] for x in self._graph.outputs]
+        )
 
     def last_reader(self, key: int) -> float:
         return self._last_reader.get(key, -1)

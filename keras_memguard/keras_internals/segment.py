@@ -35,7 +35,9 @@ class Contents:
         weights = {id(v) for layer in layers for v in layer._trainable_variables}
         state = [v for layer in layers for v in anatomy.layer_state(layer)] + loose
         self.state = anatomy.unique(v for v in state if id(v) not in weights)  # What a call may well write.
-        self.with_losses = [x for x in layers if x.activity_regularizer or not type(x).__module__.startswith("keras.")]
+        self.with_losses = [
+            x for x in layers if x.activity_regularizer or not type(x).__module__.startswith("keras.")
+        ]
         self.python = [PythonState(layer) for layer in outermost] if self.has_own_code else []
 
 
@@ -65,7 +67,9 @@ class Segment:
     Its outputs are the float tensors in its result, and the losses that it adds.
     """
 
-    def __init__(self, contents: Contents, function: Callable[[Any], Any], arguments: Any, tensor_type: Any) -> None:
+    def __init__(
+        self, contents: Contents, function: Callable[[Any], Any], arguments: Any, tensor_type: Any
+    ) -> None:
         self.contents, self._function, self._tensor_type = contents, function, tensor_type
         self._arguments, self._layout = arguments, keras.tree.map_structure(lambda leaf: leaf, arguments)
         self.inputs = anatomy.unique(x for x in keras.tree.flatten(arguments) if isinstance(x, tensor_type))

@@ -27,7 +27,9 @@ def around_call(layer: Any, wrapper: Callable[..., Any]) -> AbstractContextManag
     """Within this, the layer runs `wrapper(layer, call, args, kwargs)` in place of its `call`."""
     name = "quantized_call" if layer.quantization_mode else "call"
     call = getattr(layer, name)
-    return patched(layer, **{name: functools.wraps(call)(lambda *args, **kwargs: wrapper(layer, call, args, kwargs))})
+    return patched(
+        layer, **{name: functools.wraps(call)(lambda *args, **kwargs: wrapper(layer, call, args, kwargs))}
+    )
 
 
 def around_graph(graph: Any, wrapper: Callable[[Any, Bind], Any]) -> AbstractContextManager[None]:
@@ -101,4 +103,6 @@ class Survey:
 def _nbytes(value: Any) -> int:
     if not keras.ops.is_tensor(value):
         return 0
-    return math.prod(size or 0 for size in value.shape) * anatomy.itemsize(keras.backend.standardize_dtype(value.dtype))
+    return math.prod(size or 0 for size in value.shape) * anatomy.itemsize(
+        keras.backend.standardize_dtype(value.dtype)
+    )

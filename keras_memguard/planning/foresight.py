@@ -33,10 +33,15 @@ class Foresight:
 
     def __init__(self, engine: Engine, undo: Undo, options: Options, kept: Callable[[], int]) -> None:
         self._engine, self._undo, self._options, self._kept = engine, undo, options, kept
-        self._trials_fail = False  # For some other reason than memory.
+        self._trials_fail: set[float] = set()  # At these shares recomputed, for some other reason than memory.
         self._has_failed = False
         self._tight: heap.Tight | None = None
-        self.measured = Measured()
+        self._measured: dict[float, Measured] = {}
+
+    @property
+    def measured(self) -> Measured:
+        """For the share that is being recomputed."""
+        return self._measured.get(self._engine.recomputer.share, Measured())
 
     def budget(self) -> Budget | None:
         return budget(self._engine.devices, self._options.memory_limit)
@@ -59,7 +64,9 @@ class Foresight:
             self._engine.devices.collect()
             limit = self.budget() or limit
             # Where failing is harmless, measure first only if that is quicker than a failure.
-            if (limit.hard or failed or not engine.compiles_each_size) and not self._trials_fail:
+            if (
+                limit.hard or failed or not engine.compiles_each_size
+            ) and engine.recomputer.share not in self._trials_fail:
                 fit, need = self._measure(
                     batch, sizes[:1] if obstacle(None) else sizes, limit, before, failed, obstacle
                 )
@@ -71,9 +78,9 @@ class Foresight:
             self._tighten()
         elif not failed:
             self._tight = was_tight
-        return fit, self._forecast(batch, bound, need, limit)
+        return fit, self.forecast(batch, bound, need, limit)
 
-    def _forecast(self, batch: Batch, bound: float, need: float, limit: Budget) -> Forecast:
+    def forecast(self, batch: Batch, bound: float, need: float, limit: Budget) -> Forecast:
         # On a card, each of two overlapping steps has an undo point.
         copies, free = self._undo.state.large_bytes * (1 + self._may_overlap(False)), limit.usable
         left = free * _LEAVES_ROOM - need - copies
@@ -140,11 +147,13 @@ class Foresight:
                 fit = largest_fit(meter, sizes[sizes.index(fit) :], room.for_piece)
             measured = True
         if not measured:
-            self._trials_fail = True
+            self._trials_fail.add(self._engine.recomputer.share)
             return sizes[0], math.inf
         needs = {size: meter.with_scratch(size) for size in sizes if meter.needs and size not in meter.failures}
         line = meter.line()
-        self.measured = Measured(needs, frozenset(meter.needs), line and line[1], meter.failure)
+        self._measured[self._engine.recomputer.share] = Measured(
+            needs, frozenset(meter.needs), line and line[1], meter.failure
+        )
         gets_its_try = not (limit.hard or failed) and needs.get(batch.rows, math.inf) <= room.limit.worth_a_try
         chosen = batch.rows if gets_its_try else self._last_resort(batch, fit, sizes, room, obstacle)
         for size in set(meter.needs) - {chosen} if chosen < sizes[0] and self._engine.has_analysis else ():

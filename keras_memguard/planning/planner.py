@@ -6,12 +6,16 @@ from dataclasses import replace
 
 from keras_memguard import backends, strategies
 from keras_memguard.backends import Batch, Engine
-from keras_memguard.core import MIB, Cuts, Options, classify, even_cuts, halvings
+from keras_memguard.core import MIB, Cuts, Options, classify, even_cuts
 from keras_memguard.core.coupling import Coupling
 from keras_memguard.core.cuts import cuts_at
 from keras_memguard.core.errors import bytes_asked
+from keras_memguard.core.segments import SHARES
+from keras_memguard.memory.tracebacks import let_go
 from keras_memguard.planning import foresight, inquest, obstacles
+from keras_memguard.planning.depth import Depth, NothingSaved
 from keras_memguard.planning.foresight import Foresight
+from keras_memguard.planning.ladder import Ladder
 from keras_memguard.planning.loss_check import LossCheck
 from keras_memguard.planning.search import Experience
 from keras_memguard.planning.stuck import Shortfall, Stuck
@@ -33,6 +37,8 @@ class Planner:
         self._engine, self._undo, self._options, self._experience = engine, undo, options, experience
         self._whole, self._in_pieces = Whole(engine, options), strategies.for_pieces(engine, options)
         self._foresight = Foresight(engine, undo, options, self._in_pieces.extra_bytes)
+        self._depth = Depth(engine, undo, self._foresight)
+        self._ladder = Ladder(engine, options, experience)
         self._loss_check = LossCheck(engine, undo, options)
         self._processes = backends.active().processes
         self._is_alone = self._processes.count() == 1
@@ -73,7 +79,7 @@ class Planner:
     def rule_out(self, batch: Batch, plan: Plan | None, failure: Exception) -> None:
         """Learn from a failure, or raise `Stuck` if it leaves nothing to try."""
         self._engine.devices.collect()
-        rows = min(plan.size if plan else self._offer(batch)[0], batch.rows)
+        rows = min(plan.size if plan else self._ladder.offer(batch)[0], batch.rows)
         if not self._is_alone:
             raise Stuck(rows, "a step has failed in this process alone, and the others cannot repeat it")
         if self._undo.spoiled:
@@ -86,14 +92,23 @@ class Planner:
             return
         if self._in_pieces.lighten():
             return
-        smaller = [size for size in self._offer(batch) if size < rows]
-        if not smaller:
-            raise Stuck(rows, measured=self._foresight.measured)
-        if obstacle := _ASKED_TO_RAISE if self._options.on_oom == "raise" else self._obstacle(batch):
-            raise Stuck(rows, obstacle, self._foresight.measured)
-        self._cap(batch, rows - 1)
+        share = plan.forecast.recomputed if plan else self._ladder.share(batch, rows)
+        self._cap(batch, rows - 1, share if is_shortage else 1.0)
+        if stuck := self._dead_end(batch, rows):
+            raise stuck
+
+    def _dead_end(self, batch: Batch, rows: int) -> Stuck | None:
+        """If the latest way to run so many rows was the last way."""
+        if not (left := self._ladder.left(batch)):
+            return Stuck(rows, measured=self._foresight.measured)
+        obstacle = left[0] < rows and (
+            _ASKED_TO_RAISE if self._options.on_oom == "raise" else self._obstacle(batch)
+        )
+        return Stuck(rows, obstacle, self._foresight.measured) if obstacle else None
 
     def examine(self, batch: Batch, stuck: Stuck) -> None:
+        if self._ladder.is_asked_to_recompute:
+            stuck.recomputed = self._depth.findings(stuck.rows)
         inquest.examine(stuck, self._engine, self._undo, batch, self._options)
 
     def close(self) -> None:
@@ -112,37 +127,63 @@ class Planner:
             undo.drop()
         return helps
 
-    def _offer(self, batch: Batch) -> list[int]:
-        """The sizes that are still in question, largest first."""
-        unit, given = self._engine.replicas, self._options.min_batch_size
-        floor = (
-            math.ceil(given / self._processes.count()) if given else obstacles.default_floor(self._engine) * unit
-        )
-        full = self._experience.full(batch.sample, batch.rows)
-        return self._experience.allowed(batch.sample, halvings(full, floor, unit))
-
-    def _cap(self, batch: Batch, rows: int) -> None:
-        if self._experience.cap(batch.sample, rows):
+    def _cap(self, batch: Batch, rows: int, recomputed: float) -> None:
+        if self._experience.cap(batch.sample, rows, recomputed):
             self._plans.clear()
 
     def _make(self, batch: Batch) -> Plan:
+        ladder = self._ladder
         if batch.rows > self._experience.full(batch.sample):
             self._plans.clear()  # They took a short batch for a full one.
-        offer = self._offer(batch)
-        rows = min(offer[0], batch.rows)
-        forecast = proven = self._experience.proven(batch.sample, rows)
-        if forecast is None:
-            failed, self._shortfall = self._shortfall, None
-            sizes = [rows, *(size for size in offer if size < rows)]
-            fit, forecast = self._foresight.foresee(batch, sizes, failed, functools.partial(self._obstacle, batch))
-            if fit >= self._copies_failed_at:
-                forecast = forecast._replace(copies_fit=False)
-            if fit < rows:
-                self._cap(batch, fit)
-        size, full = self._offer(batch)[0], self._experience.full(batch.sample)
-        if size < batch.rows and (obstacle := self._obstacle(batch, size, forecast.spare)):
+        forecast = proven = self._experience.proven(batch.sample, min(ladder.offer(batch)[0], batch.rows))
+        while forecast is None:
+            forecast = self._search(batch)
+        size, full = ladder.offer(batch)[0], self._experience.full(batch.sample)
+        with self._engine.recomputer.at(forecast.recomputed, size):
+            obstacle = size < batch.rows and self._obstacle(batch, size, forecast.spare)
+        if obstacle:
+            ladder.keep_whole()
+            if ladder.offer(batch)[0] >= batch.rows:
+                return self._make(batch)
             raise Stuck(batch.rows, obstacle, self._foresight.measured)
         return self._plan(size, full, cuts_at(batch.rows, size, full, self._engine.replicas), forecast, not proven)
+
+    def _search(self, batch: Batch) -> Forecast | None:
+        """The forecast for the first way on offer; or None, if the search has ruled something out."""
+        offer = self._ladder.offer(batch)
+        rows = min(offer[0], batch.rows)
+        share = self._ladder.share(batch, rows)
+        try:
+            return self._foresee(batch, [rows, *(size for size in offer if size < rows)], share)
+        except Stuck as too_large:
+            rows = too_large.rows
+            self._cap(batch, rows - 1, share)
+        except NothingSaved:
+            self._ladder.stop_recomputing()
+        except Exception as error:
+            if not share or classify(error):
+                raise
+            self._ladder.stop_recomputing()  # If the fault is the model's own, it comes again.
+            if self._dead_end(batch, rows):
+                raise
+            let_go(error)
+        if stuck := self._dead_end(batch, rows):
+            raise stuck
+        return None
+
+    def _foresee(self, batch: Batch, sizes: list[int], share: float) -> Forecast | None:
+        failed, self._shortfall = self._shortfall, None
+        with self._engine.recomputer.at(share, sizes[0]):
+            fit, forecast = self._foresight.foresee(batch, sizes, failed, functools.partial(self._obstacle, batch))
+        if fit < sizes[0]:
+            self._cap(batch, fit, share)
+            if self._ladder.offer(batch)[0] > fit or self._ladder.share(batch, fit) != share:
+                return None
+        if share:
+            kept = 2 * self._in_pieces.extra_bytes() if fit < batch.rows else 0  # The totals, and a piece's own.
+            in_part = self._experience.too_little(batch.sample, fit) == 0
+            forecast = self._depth.choose(batch, fit, forecast, kept, in_part)
+        return forecast._replace(copies_fit=False) if fit >= self._copies_failed_at else forecast
 
     def _plan(self, size: int, full: int, cuts: Cuts, forecast: Forecast, risky: bool) -> Plan:
         plan = Plan(self._in_pieces, size, full, cuts, self._coupling, forecast, risky)
@@ -153,14 +194,16 @@ class Planner:
         try:
             own = known or self._make(batch)
         except Exception:
-            self._processes.agree([0] * 4)
+            self._processes.agree([0] * 5)
             raise
         full = self._experience.full(batch.sample, batch.rows)
-        size, fewest, most, full = map(abs, self._processes.agree([own.size, batch.rows, -batch.rows, -full]))
+        votes = [own.size, batch.rows, -batch.rows, -full, -round(own.forecast.recomputed * SHARES)]
+        size, fewest, most, full, shares = map(abs, self._processes.agree(votes))
+        forecast = own.forecast._replace(recomputed=shares / SHARES)
         if not size or math.ceil(most / size) > fewest:
             raise Stuck(batch.rows, elsewhere=True)
         if size < full:
-            self._cap(batch, size)
+            self._cap(batch, size, 1.0)
         alike = fewest == most
         cuts = (
             cuts_at(most, size, full, self._engine.replicas)
@@ -169,12 +212,13 @@ class Planner:
         )
         if len(cuts) > 1 and size != self._agreed_size:  # A test may run collectives, so it waits for one size.
             self._agreed_size = size
-            refusal = self._loss_obstacle(batch, cuts, own.forecast.spare)
+            with self._engine.recomputer.at(forecast.recomputed, size):
+                refusal = self._loss_obstacle(batch, cuts, forecast.spare)
             if not self._processes.agree([refusal is None])[0]:
                 raise Stuck(batch.rows, refusal, self._foresight.measured, elsewhere=refusal is None)
-        elif known and (size, full, cuts) == (known.size, known.full, known.cuts):
+        elif known and (size, full, cuts, forecast) == (known.size, known.full, known.cuts, known.forecast):
             return known
-        return self._plan(size, full, cuts, own.forecast, known is None or known.risky)
+        return self._plan(size, full, cuts, forecast, known is None or known.risky)
 
     def _obstacle(self, batch: Batch, size: int | None = None, spare: float = math.inf) -> str | None:
         """Why the batch cannot be split. Given the `size` of its pieces, this runs tests, which take memory."""

@@ -28,7 +28,7 @@ class Experience:
 
     def __init__(self) -> None:
         self._full: dict[Sample, int] = {}
-        self._caps: dict[Sample, int] = {}
+        self._caps: dict[tuple[Sample, float], int] = {}  # The most rows, with at most this share recomputed.
         self._proven: dict[tuple[Sample, int], Forecast] = {}
 
     def full(self, sample: Sample, rows: int = 0) -> int:
@@ -36,15 +36,15 @@ class Experience:
         self._full[sample] = max(rows, self._full.get(sample, 0))
         return self._full[sample]
 
-    def allowed(self, sample: Sample, sizes: list[int]) -> list[int]:
-        """Those of `sizes` that are not known to be too large; at worst, the smallest."""
-        cap = min((cap for other, cap in self._caps.items() if _within(other, sample)), default=math.inf)
-        return [size for size in sizes if size <= cap] or sizes[-1:]
+    def too_little(self, sample: Sample, rows: int) -> float:
+        """The largest share recomputed with which so many rows do not fit; -1 if they may fit as they are."""
+        known = (share for (other, share), cap in self._caps.items() if rows > cap and _within(other, sample))
+        return max(known, default=-1)
 
-    def cap(self, sample: Sample, rows: int) -> bool:
+    def cap(self, sample: Sample, rows: int, recomputed: float) -> bool:
         """Returns whether this is news."""
-        before = self._caps.get(sample, math.inf)
-        self._caps[sample] = int(min(rows, before))
+        before = self._caps.get((sample, recomputed), math.inf)
+        self._caps[sample, recomputed] = int(min(rows, before))
         return rows < before
 
     def prove(self, sample: Sample, rows: int, forecast: Forecast) -> None:
@@ -52,7 +52,13 @@ class Experience:
 
     def proven(self, sample: Sample, rows: int) -> Forecast | None:
         """The forecast for a step that has run and was at least as large, if there is one."""
-        larger = (x for (other, most), x in self._proven.items() if rows <= most and _within(sample, other))
+        known = self.too_little(sample, rows)
+        larger = (
+            forecast
+            for (other, most), forecast in self._proven.items()
+            if rows <= most and _within(sample, other) and forecast.recomputed > known
+            if known >= 0 or other == sample or not forecast.recomputed  # A smaller sample may fit as it is.
+        )
         return next(larger, None)
 
     def doubt(self) -> None:

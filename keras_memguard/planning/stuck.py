@@ -13,6 +13,15 @@ class Measured(NamedTuple):
     failure: Exception | None = None
 
 
+class Recomputed(NamedTuple):
+    """What has come of recomputing."""
+
+    is_possible: bool
+    has_saved: bool
+    need: float | None  # What a step adds with all recomputed.
+    refused: list[str]  # The layers that cannot be run twice to the same effect.
+
+
 class Shortfall(NamedTuple):
     """A step on so many `rows` has failed, in allocating `asked` bytes."""
 
@@ -33,4 +42,5 @@ class Stuck(Exception):
         super().__init__()
         self.rows, self.obstacle, self.measured, self.elsewhere = rows, obstacle, measured or Measured(), elsewhere
         self.metrics: list[str] = []  # Those without which it does fit.
+        self.recomputed: Recomputed | None = None
         self.bound = 0.0  # On what a step on `rows` adds, a generous one.

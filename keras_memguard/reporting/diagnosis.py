@@ -12,7 +12,7 @@ from keras_memguard.core import Mode, classify, format_bytes
 from keras_memguard.keras_internals import anatomy, feed
 from keras_memguard.memory import tracebacks
 from keras_memguard.planning.budget import Budget, budget, on_host, tightest
-from keras_memguard.planning.stuck import Stuck
+from keras_memguard.planning.stuck import Recomputed, Stuck
 from keras_memguard.reporting.causes import FEWER, SMALLER_BATCHES, Costs, Scene, causes, unweighed
 from keras_memguard.step.events import Abandoned
 from keras_memguard.step.job import Job
@@ -54,6 +54,8 @@ def explain_step(event: Abandoned, stuck: Stuck, job: Job) -> None:
     rows, replicas, memory = stuck.rows * processes, engine.replicas * processes, _free(scene.limit)
     size, need = f"batch of {rows}", stuck.measured.needs.get(stuck.rows, 0)
     figures = f"{costs}; its step needs about {format_bytes(need)}" if need > 0 else str(costs)
+    if stuck.recomputed and stuck.recomputed.need and stuck.recomputed.has_saved:
+        figures += f"; with recomputing, a step needs about {format_bytes(stuck.recomputed.need)}"
     otherwise = [_UNTOLD, *unweighed(job)]
     if not rows:
         heading = f"Stopped before the process is killed: the next steps would use up {memory}."
@@ -69,7 +71,20 @@ def explain_step(event: Abandoned, stuck: Stuck, job: Job) -> None:
     if scene.rows and lines != otherwise and not any(cure in x for x in lines for cure in (SMALLER_BATCHES, FEWER)):
         more = " Nor would more GPUs: each holds the whole model and at least one sample." * (replicas > 1)
         lines.insert(0, f"A smaller batch cannot help.{more}")
-    return _add(error, heading, figures, lines)
+    return _add(error, heading, figures, [*lines, *(_about_recomputing(stuck.recomputed) if rows else ())])
+
+
+def _about_recomputing(found: Recomputed | None) -> Iterator[str]:
+    if found and found.has_saved and not found.need:
+        yield "It does not fit with the activations recomputed either."
+    if found and not found.is_possible:
+        yield "Activations are recomputed only in a compiled step: leave `run_eagerly` and `jit_compile` unset."
+    if found and found.refused:
+        names = ", ".join(map(repr, found.refused[:3]))
+        yield (
+            f"These could not be recomputed, as a second run might differ: {names}. "
+            "Draw random numbers with `keras.random`, and change neither inputs nor weights in `call`."
+        )
 
 
 @_if_memory_allows()

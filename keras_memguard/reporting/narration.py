@@ -5,15 +5,15 @@ from typing import Any
 
 from keras_memguard import backends
 from keras_memguard.core import Kind, Mode
+from keras_memguard.core.segments import FEW_FOR_BATCH_NORM
 from keras_memguard.keras_internals import anatomy
 from keras_memguard.reporting import diagnosis
 from keras_memguard.reporting.report import Event, Report
 from keras_memguard.step import events
 from keras_memguard.step.job import Job
-from keras_memguard.strategies import Whole
+from keras_memguard.strategies import Plan, Whole
 
 logger = logging.getLogger("keras_memguard")
-_FEW_FOR_BATCH_NORM = 8
 
 
 def tell(report: Report, event: Event) -> None:
@@ -50,29 +50,39 @@ class Narrator:
 
     def _ran(self, event: events.Ran) -> None:
         _, plan, failure, lost = event
-        report, strategy, training = self.report, plan.strategy, self._mode == "train"
         processes = backends.active().processes.count()
-        full, size = plan.full * processes, plan.size * processes
-        if training and not report.streamed:
-            report.requested_batch_size = max(report.requested_batch_size or 0, full)
-        is_split = size < full and not isinstance(strategy, Whole)
-        if is_split and self._is_news(full, size):
-            factor, change = strategy.rate_factor(plan), strategy.describe(plan, processes)
-            name = (
-                "prediction" if self._mode == "predict" else "evaluation" if self._epoch is None else "validation"
-            )
-            text = f"{change}. {_cost(lost)}" if training else f"{name} {change}."
-            details = {"old_batch_size": full, "new_batch_size": size, "learning_rate_scale": factor}
-            self._tell(strategy.kind, f"{self._trouble(failure)}: {text}", lost=lost, **details)
-            if training:
-                report.shrink(size, factor)
-                self._warn_of_batch_norm(strategy.engine.model, plan.size // strategy.engine.replicas)
-        elif failure:
+        if self._mode == "train" and not self.report.streamed:
+            self.report.requested_batch_size = max(self.report.requested_batch_size or 0, plan.full * processes)
+        is_split, share = plan.size < plan.full and not isinstance(plan.strategy, Whole), plan.forecast.recomputed
+        splits, recomputes = is_split and self._is_news(plan.full, plan.size), share and self._is_news(share)
+        if splits:
+            self._tell_split(plan, processes, self._trouble(failure), lost)
+        if recomputes:
+            self.report.recomputed = max(self.report.recomputed, share)
+            part, cost = ("the", "up to") if share == 1 else (f"{share:.0%} of the", "a part of")
+            text = f"{part} activations are now recomputed, to the same result, for {cost} one more forward pass."
+            if splits:
+                self._tell("recompute", f"At that size, {text}")
+            else:
+                self._tell("recompute", f"{self._trouble(failure)}: {text} {_cost(lost)}", lost=lost)
+        elif failure and not splits:
             self._tell("retry", f"{self._trouble(failure)}: the step was repeated. {_cost(lost)}", lost=lost)
-        elif lost:
+        elif lost and not splits:
             self._tell("lost", _cost(lost), lost=lost)
-        if is_split and (caveats := "; ".join(strategy.caveats(plan.coupling))) and self._is_news(caveats):
+        if is_split and (caveats := "; ".join(plan.strategy.caveats(plan.coupling))) and self._is_news(caveats):
             self._tell("inexact", f"The result in pieces is not exactly the whole batch's: {caveats}.")
+
+    def _tell_split(self, plan: Plan, processes: int, trouble: str, lost: int) -> None:
+        strategy, training = plan.strategy, self._mode == "train"
+        full, size = plan.full * processes, plan.size * processes
+        factor, change = strategy.rate_factor(plan), strategy.describe(plan, processes)
+        name = "prediction" if self._mode == "predict" else "evaluation" if self._epoch is None else "validation"
+        text = f"{change}. {_cost(lost)}" if training else f"{name} {change}."
+        details = {"old_batch_size": full, "new_batch_size": size, "learning_rate_scale": factor}
+        self._tell(strategy.kind, f"{trouble}: {text}", lost=lost, **details)
+        if training:
+            self.report.shrink(size, factor)
+            self._warn_of_batch_norm(strategy.engine.model, plan.size // strategy.engine.replicas)
 
     def _abandoned(self, event: events.Abandoned) -> None:
         if event.lost:
@@ -102,10 +112,10 @@ class Narrator:
         return f"{what} at {'' if self._epoch is None else f'epoch {self._epoch + 1}, '}step {self._step + 1}"
 
     def _warn_of_batch_norm(self, model: Any, rows: int) -> None:
-        if rows < _FEW_FOR_BATCH_NORM and anatomy.batch_norms(model) and self._is_news("batch_norm"):
+        if rows < FEW_FOR_BATCH_NORM and anatomy.batch_norms(model) and self._is_news("batch_norm"):
             self._tell(
                 "batch_norm",
-                f"BatchNorm now sees fewer than {_FEW_FOR_BATCH_NORM} samples at a time, which can hurt accuracy. "
+                f"BatchNorm now sees fewer than {FEW_FOR_BATCH_NORM} samples at a time, which can hurt accuracy. "
                 "GroupNormalization does not depend on the batch size.",
             )
 

@@ -14,7 +14,7 @@ _MOST_ROWS = 20
 class Event:
     """One thing that the guard did or noticed. `epoch` and `step` count from 0, as in callbacks.
 
-    `kind` is "halve", "accumulate", "split" (evaluation or prediction), "retry" (at the same size),
+    `kind` is "halve", "accumulate", "recompute", "split" (evaluation or prediction), "retry" (at the same size),
     "lost", "transfer", "inexact", "batch_norm", "leak" or "unguarded".
     """
 
@@ -37,6 +37,7 @@ class Report:
         requested_batch_size: The user's batch size; for a dataset, its largest batch.
         batch_size: The smallest batch or piece that training had to use, else the requested size.
         learning_rate_scale: The factor on the learning rate at that size.
+        recomputed: The largest share of the activations that training had to recompute, from 0 to 1.
         streamed: Whether the training arrays were read batch by batch.
         events: A list of `Event`.
         memory: A dict of figures, in MiB, for each epoch.
@@ -47,6 +48,7 @@ class Report:
     streamed: bool = False
     events: list[Event] = field(default_factory=list)
     memory: list[dict[str, Any]] = field(default_factory=list)
+    recomputed: float = 0.0
     _smallest: int | None = None
 
     @property
@@ -75,6 +77,8 @@ class Report:
             ("Learning rate", "unchanged" if self.learning_rate_scale == 1 else f"x{self.learning_rate_scale:.3g}"),
             ("Data", "streamed batch by batch" if self.streamed else "fed by Keras"),
         ]
+        if self.recomputed:
+            lines.insert(2, ("Recomputed", f"{self.recomputed:.0%} of the activations"))
         for name, key in (("Host peak", "host_peak_mb"), ("GPU peak", "gpu_peak_mb")):
             if peaks := [row[key] for row in self.memory if key in row]:
                 lines.append((name, format_bytes(max(peaks) * MIB)))

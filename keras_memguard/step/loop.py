@@ -32,15 +32,16 @@ class Loop:
                 try:
                     plan = planner.plan_for(batch)
                     with self._undo.transaction(plan.forecast.copies_fit, plan.risky):
-                        outputs = plan.strategy.run(batch, plan)
+                        outputs = plan.run(batch)
                     break
                 except Exception as error:
                     failures.append(shortage_from(error))
                 planner.rule_out(batch, plan, failures[-1])
         except BaseException as error:
             self._abandon(batch, error, failures, emit)
-        if plan.risky or failures or (plan.strategy, plan.full, plan.size) not in self._told:
-            self._told.add((plan.strategy, plan.full, plan.size))
+        way = (plan.strategy, plan.full, plan.size, plan.forecast.recomputed)
+        if plan.risky or failures or way not in self._told:
+            self._told.add(way)
             planner.succeeded(batch, plan)
             emit(Ran(batch, plan, classify(failures[0]) if failures else None, self._undo.take_lost()))
         return outputs

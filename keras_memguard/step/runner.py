@@ -129,7 +129,7 @@ class Runner:
         if len(batches) > 1:
             return engine.start(lambda: engine.run_many(batches, self._intake.steps_in_run))
         batches[0] = engine.own(batches[0])
-        return engine.start(lambda: [plan.strategy.run(batches[0], plan)])
+        return engine.start(lambda: [plan.run(batches[0])])
 
     def _relay(self, event: Event) -> None:
         self._listen(event, self.engine.mode, self.step)

@@ -8,8 +8,14 @@ from keras_memguard.strategies.halve import Halve
 from keras_memguard.strategies.plan import Forecast, Plan, Strategy, Whole
 from keras_memguard.strategies.predict import Predict
 
+# Recomputing goes with any strategy, and "recompute" only puts it first.
 # Under "raise" no batch is split, but an optimizer may have been halved in an earlier call.
-BY_OPTION: dict[str, type[Strategy]] = {"halve": Halve, "accumulate": Accumulate, "raise": Halve}
+BY_OPTION: dict[str, type[Strategy]] = {
+    "halve": Halve,
+    "accumulate": Accumulate,
+    "recompute": Halve,
+    "raise": Halve,
+}
 
 
 def for_pieces(engine: Engine, options: Options) -> Strategy:

@@ -18,6 +18,7 @@ class Forecast(NamedTuple):
     may_overlap: bool = False  # Whether a step can be started before the last has ended.
     spare: float = math.inf  # The bytes that are left, where passing them is fatal.
     least_free: float = -math.inf  # With fewer bytes free, the step is no longer safe to run.
+    recomputed: float = 0.0  # The share of its activations that the step has to recompute.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Plan:
     def ratio(self) -> float:
         """The share of a full batch that one piece is."""
         return 1 / math.ceil(self.full / self.size)
+
+    def run(self, batch: Batch) -> Any:
+        with self.strategy.engine.recomputer.at(self.forecast.recomputed, self.size):
+            return self.strategy.run(batch, self)
 
 
 class Strategy(ABC):

@@ -215,7 +215,9 @@ class JaxEngine(Engine):
         key = (body, self.recomputer.share, many, bool(sharded), _signature((data, args)))
         if key not in programs:
             options = self.recomputer.compiler_options()
-            jitted = jax.jit(function, donate_argnums=(0, 4), out_shardings=self._replicated, compiler_options=options)
+            jitted = jax.jit(
+                function, donate_argnums=(0, 4), out_shardings=self._replicated, compiler_options=options
+            )
             programs[key] = _compile(jitted, *self._inputs(), data, args, totals)
         return programs[key]
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.extend
-import jax.numpy as jnp
 
 from keras_memguard.backends import Recomputer
 from keras_memguard.core import tolerating_faults

@@ -1,4 +1,4 @@
-"""Recomputing on TensorFlow: a segment is traced a second time, and tapes take its gradient from that trace."""
+"""Recomputing on TensorFlow: a tape takes a segment's gradient from a second run, in the backward pass."""
 
 import functools
 import itertools
@@ -9,12 +9,13 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import record
 from tensorflow.python.framework import op_def_registry
-from tensorflow.python.ops import op_selector
 
 from keras_memguard.backends import Recomputer
 from keras_memguard.core import tolerating_faults
 from keras_memguard.keras_internals import anatomy
-from keras_memguard.keras_internals.segment import Segment, value_of
+from keras_memguard.keras_internals.segment import Segment, is_float, value_of
+
+type Gate = Callable[[list[Any]], list[Any]]  # Gives the same tensors, none of them before all are there.
 
 # TensorFlow marks these as having state, but only what is inside them can have any that matters here.
 _HARMLESS = {"Assert", "Case", "CudnnRNNV3", "If", "StatefulPartitionedCall", "While"}
@@ -25,26 +26,31 @@ class TensorFlowRecomputer(Recomputer[Any]):
 
     def _rehearse(self, segment: Segment) -> None:
         shapes = ([self._rows if size is None else size for size in x.shape] for x in segment.inputs)
-        self._sizes = []
+        specs = [tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, segment.inputs, strict=True)]
+        values, self._sizes = _read(segment), []
         with self.engine.probes.counting(self._sizes):
-            _traced(segment, [tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, segment.inputs, strict=True)])
+            _traced(segment, specs, values)
 
     def _checkpoint(self, segment: Segment) -> Any:
-        traced = None
+        values, traced = _read(segment), None
         with tolerating_faults():
-            traced = _traced(segment, list(map(tf.TensorSpec.from_tensor, segment.inputs)))
+            traced = _traced(segment, list(map(tf.TensorSpec.from_tensor, segment.inputs)), values)
         if traced is None or segment.changes_weights or _has_state(traced):
             return self._keep(segment)
-        # What it has captured is all else that the segment reads: weights, seeds, masks, and tensors in closures.
-        sources = segment.inputs + traced.captured_inputs
-        after = _behind_barrier if self.engine.compiles_each_size else _after
-        return segment.run(_Rerouting(traced, sources, after))
+        after: Gate = _after
+        if self.engine.compiles_each_size:
+            after = _behind_barrier if self.engine.devices.has_accelerator() else _entangled
+        return segment.run(_Rerouting(segment, values, traced.captured_inputs, after))
 
 
-def _traced(segment: Segment, specs: list[Any]) -> Any:
-    # The weights are read now, as an optimizer may have changed them by the time of a later backward pass.
+def _read(segment: Segment) -> list[tuple[Any, Any]]:
+    """An optimizer may have changed the weights by the time of a later backward pass."""
     variables = segment.contents.variables + anatomy.global_seed()
-    values = [(variable, tf.convert_to_tensor(value_of(variable))) for variable in variables]
+    return [(variable, tf.convert_to_tensor(value_of(variable))) for variable in variables]
+
+
+def _traced(segment: Segment, specs: list[Any], values: list[tuple[Any, Any]]) -> Any:
+    """Only to be looked at. XLA would take the inputs of a function that is differentiated for constants."""
     function = tf.function(lambda *inputs: segment.again(list(inputs), values), autograph=False)
     with record.stop_recording():
         return function.get_concrete_function(*specs)
@@ -59,19 +65,22 @@ def _has_state(traced: Any) -> bool:
 
 
 class _Rerouting:
-    """Tells the tapes that a segment's outputs have come straight from its sources."""
+    """Tells the tapes that a segment's outputs have come straight from its inputs and what it has `captured`."""
 
-    def __init__(self, traced: Any, sources: list[Any], after: Callable[..., list[Any]]) -> None:
-        self._traced, self._sources, self._after = traced, sources, after
-        self._floats = [i for i, x in enumerate(sources) if x.dtype.is_floating or x.dtype.is_complex]
+    def __init__(self, segment: Segment, values: list[tuple[Any, Any]], captured: list[Any], after: Gate) -> None:
+        self._segment, self._values, self._after = segment, values, after
+        read = anatomy.unique(segment.inputs + captured)
+        self._sources = [x for x in read if is_float(x) and record.should_record_backprop([x])]
+        # Tensors from a closure cannot be held back, as the segment finds them by itself.
+        given = set(map(id, segment.inputs + [value for _, value in values]))
+        self._held = [x for x in read if is_float(x) and id(x) in given]
         self._reached: set[int] = set()  # The outputs that the present backward pass has come through.
 
     def __call__(self, outputs: list[Any]) -> list[Any]:
-        self._watched = [i for i in self._floats if record.should_record_backprop([self._sources[i]])]
-        if not (outputs and self._watched):
+        if not (outputs and self._sources):
             return outputs
-        outputs = _recorded(tf.identity_n, outputs, [self._sources[i] for i in self._watched], self._backward)
-        return [_recorded(tf.identity_n, [x], [x], functools.partial(self._note, i))[0] for i, x in enumerate(outputs)]
+        outputs = _recorded(_same, outputs, self._sources, self._backward)
+        return [_recorded(_same, [x], [x], functools.partial(self._note, i))[0] for i, x in enumerate(outputs)]
 
     def _note(self, index: int, gradient: Any) -> list[Any]:
         self._reached.add(index)
@@ -80,20 +89,20 @@ class _Rerouting:
     def _backward(self, *gradients: Any) -> list[Any]:
         # A tape fills in zeros for an unused output. They must not reach its weights, which would then decay.
         reached, self._reached = sorted(self._reached or range(len(gradients))), set()
-        graph = self._traced.graph
-        used = set(op_selector.get_backward_walk_ops([graph.outputs[i] for i in reached], only_differentiable=True))
-        sources = dict(enumerate(self._sources))
-        incoming = [tf.convert_to_tensor(gradients[i]) for i in reached]
-        waited = self._after([sources[i] for i in self._floats] + incoming)
-        sources |= zip(self._floats, waited, strict=False)
-        wanted = {i: sources[i] for i in self._watched if graph.inputs[i].op in used}
+        waited = self._after(self._held + [tf.convert_to_tensor(gradients[i]) for i in reached])
+        new = dict(zip(map(id, self._held), waited, strict=False))
+        sources, inputs = ([new.get(id(x), x) for x in group] for group in (self._sources, self._segment.inputs))
         with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(wanted)
-            outputs = self._traced._call_flat([], list(sources.values()))
-        found = tape.gradient([outputs[i] for i in reached], wanted, waited[len(self._floats) :])
-        dense = {i: x for i, x in found.items() if isinstance(x, tf.Tensor)}
-        found |= zip(dense, self._after(list(dense.values())) if dense else (), strict=True)
-        return [found.get(i) for i in self._watched]
+            tape.watch(sources)
+            outputs = self._segment.again(inputs, [(v, new.get(id(x), x)) for v, x in self._values])
+        found = tape.gradient([outputs[i] for i in reached], sources, waited[len(self._held) :])
+        dense = [x for x in found if isinstance(x, tf.Tensor)]
+        new = dict(zip(map(id, dense), self._after(dense) if dense else (), strict=True))
+        return [new.get(id(x), x) for x in found]
+
+
+def _same(tensors: list[Any]) -> list[Any]:
+    return list(map(tf.identity, tensors))
 
 
 def _recorded(function: Callable[..., Any], tensors: list[Any], sources: list[Any], backward: Any) -> list[Any]:
@@ -104,14 +113,23 @@ def _recorded(function: Callable[..., Any], tensors: list[Any], sources: list[An
 
 
 def _after(tensors: list[Any]) -> list[Any]:
-    """The same tensors, none of which can be used before all are there."""
     with tf.control_dependencies([tf.group(tensors)]):
-        return list(map(tf.identity, tensors))
+        return _same(tensors)
 
 
 def _behind_barrier(tensors: list[Any]) -> list[Any]:
-    """Likewise for XLA, which ignores such dependencies and would merge the two runs."""
-    results = _recorded(lambda xs: xla.optimization_barrier(*xs), tensors, tensors, lambda *gradients: list(gradients))
+    """XLA ignores control dependencies, and would merge the two runs."""
+    return _recorded(_barrier, tensors, tensors, lambda *gradients: list(gradients))
+
+
+def _barrier(tensors: list[Any]) -> list[Any]:
+    results = xla.optimization_barrier(*tensors)
     for result, tensor in zip(results, tensors, strict=True):
         result.set_shape(tensor.shape)
     return results
+
+
+def _entangled(tensors: list[Any]) -> list[Any]:
+    """On a CPU, XLA drops barriers too early. So each tensor is made to depend on the values of all."""
+    never = tf.add_n([tf.reduce_sum(tf.cast(tf.abs(tf.reshape(x, [-1])[:1]), "float32")) for x in tensors]) < 0
+    return _behind_barrier([tf.where(never, tf.zeros_like(x), x) for x in tensors])

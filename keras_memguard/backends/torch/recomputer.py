@@ -1,4 +1,4 @@
-"""Recomputing on torch: what a segment saves for the backward pass is dropped, and made again when it is asked for."""
+"""Recomputing on torch: what a segment saves for the backward pass is dropped, and made again on demand."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _ROUNDING = 0.02  # Of the largest of those. Some kernels add up in any order.
 
 
 class TorchRecomputer(Recomputer[Any]):
-    tensor_type = torch.Tensor
+    tensor_type, is_possible = torch.Tensor, True
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
@@ -140,13 +140,17 @@ class _Saved:
 
     def _refill(self) -> list[Any]:
         if not self._rerun.is_possible():
-            raise RuntimeError(f"{self._name!r} cannot be recomputed: its input or a weight has been changed in place.")
+            raise RuntimeError(
+                f"{self._name!r} cannot be recomputed: its input or a weight has been changed in place."
+            )
         self._tensors = []
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack):
             outputs = self._rerun([x.detach().requires_grad_(x.requires_grad) for x in self._rerun.segment.inputs])
         is_alike = self._shapes == [entry and entry[0].shape for entry in self._tensors]
         if not (is_alike and all(map(_is_close, self._samples, self._sampled(outputs), strict=True))):
-            raise RuntimeError(f"{self._name!r} cannot be recomputed: it gives another result when it is run again.")
+            raise RuntimeError(
+                f"{self._name!r} cannot be recomputed: it gives another result when it is run again."
+            )
         return self._tensors
 
 

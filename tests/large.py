@@ -1,8 +1,13 @@
 """Models whose activations dwarf their weights. Each function gives a compiled model and one batch."""
 
+import children
+import deep
 import keras
 import numpy as np
 from keras import layers
+from models import values
+
+from keras_memguard import safe_fit
 
 
 def transformer(blocks=12, length=256, width=64, rows=8):
@@ -34,7 +39,10 @@ def unet(side=48, filters=16, levels=3, rows=1, **options):
         x = layers.MaxPooling3D()(skips[-1])
     x = block(x, filters << levels)
     for level in reversed(range(levels)):
-        x = block(layers.Concatenate()([layers.Conv3DTranspose(filters << level, 2, 2)(x), skips[level]]), filters << level)
+        x = block(
+            layers.Concatenate()([layers.Conv3DTranspose(filters << level, 2, 2)(x), skips[level]]),
+            filters << level,
+        )
     model = keras.Model(volume, layers.Conv3D(1, 1, activation="sigmoid")(x))
     model.compile(keras.optimizers.SGD(0.01, 0.9), "binary_crossentropy", **options)
     voxels = np.random.default_rng(0).normal(size=(rows, side, side, side, 1)).astype("float32")
@@ -47,3 +55,46 @@ def resnet(side=224, rows=16):
     model.compile(keras.optimizers.SGD(0.001, 0.9), "sparse_categorical_crossentropy")
     rng = np.random.default_rng(0)
     return model, rng.random((rows, side, side, 3), "float32"), rng.integers(10, size=rows, dtype="int32")
+
+
+def stateful(rows=64, length=96):
+    x = np.random.default_rng(0).normal(size=(rows, length * 4)).astype("float32")
+    return deep.stateful(rows, length, width=4, units=128, depth=6), x, x[:, :1]
+
+
+def backbone(rows=8, length=256):
+    from keras_hub import models
+
+    keras.utils.set_random_seed(0)
+    sizes = {"hidden_dim": 64, "intermediate_dim": 256, "max_sequence_length": length}
+    bert = models.BertBackbone(500, num_layers=8, num_heads=4, **sizes)
+    model = keras.Model(bert.input, layers.Dense(1)(bert(bert.input)["pooled_output"]))
+    model.compile(keras.optimizers.SGD(0.01), "mse")
+    ids = np.random.default_rng(0).integers(500, size=(rows, length), dtype="int32")
+    return (
+        model,
+        {"token_ids": ids, "segment_ids": ids * 0, "padding_mask": (ids > 50).astype("int32")},
+        ids[:, 0] / 500,
+    )
+
+
+def train(job, cap=None, guarded=False, **options):
+    """In a child: the variables after two steps, and the report. `cap` is in MiB."""
+    if cap:
+        children.cap(cap)
+    model, x, y = job()
+    history = (safe_fit if guarded else keras.Model.fit)(
+        model, x, y, len(y), 2, verbose=0, shuffle=False, **options
+    )
+    return values(model.variables), history.memguard if guarded else None
+
+
+def fails(child):
+    """Whether a child that runs plain Keras has run out of memory."""
+    try:
+        child.result()
+    except ChildProcessError:
+        return True
+    except AssertionError as error:
+        return any(words in str(error).lower() for words in ("oom when", "memory", "allocat", "ynnpack"))
+    return False
