@@ -1,15 +1,15 @@
 """What recomputing saves and costs, and whether it trains under a cap where plain Keras fails.
 
-KERAS_BACKEND=torch python benchmarks/recomputing.py [--xla] [--uncapped] [transformer unet resnet stateful backbone]
+KERAS_BACKEND=torch python benchmarks/recomputing.py [--xla] [--uncapped] [MODEL ...]
 
 The peak is what one step adds to the process's resident memory, by the kernel's count. The time is the best of
-three steps, taken in turns with the plain ones. The cap lies between the two peaks, at their geometric mean.
+three steps, taken in turns with the plain ones. The cap lies between the two peaks, on top of the weights and
+the optimizer's state.
 """
 
 import argparse
 import contextlib
 import functools
-import math
 import os
 import sys
 import time
@@ -26,7 +26,7 @@ import large
 import numpy as np
 
 from keras_memguard import backends
-from keras_memguard.keras_internals import trainers
+from keras_memguard.keras_internals import anatomy, trainers
 
 NAMES = ["transformer", "unet", "resnet", "stateful", "backbone"]
 REMAT_MODES = ["full", "activations", "larger_than"]
@@ -63,6 +63,11 @@ def measure(job, ways):
     return np.array([[step() for step in steps] for _ in range(3)]).min(axis=0)
 
 
+def state_of(job):
+    model = job()[0]
+    return (anatomy.nbytes(model.weights) + anatomy.optimizer_bytes(model)) / children.MIB
+
+
 def under_a_cap(job, cap):
     failed = large.fails(children.Child(large.train, job, cap))
     (actual, report), (expected, _) = (
@@ -94,5 +99,6 @@ if __name__ == "__main__":
         (plain, seconds), (least, longer) = children.in_child(measure, job, [(0.0,), (1.0,)])
         row = [name, f"{plain:.0f} to {least:.0f}", f"{plain / least:.1f}x", f"{longer / seconds:.2f}x", "", ""]
         if not arguments.uncapped:
-            row[4:] = under_a_cap(job, round(math.sqrt(plain * least))), best_remat(job) if name == "resnet" else ""
+            cap = round(large.cap_between(least, plain) + children.in_child(state_of, job))
+            row[4:] = under_a_cap(job, cap), best_remat(job) if name == "resnet" else ""
         print(f"| {' | '.join(row)} |", flush=True)

@@ -5,7 +5,7 @@ import deep
 import keras
 import numpy as np
 from keras import layers
-from models import values
+from models import BACKEND, values
 
 from keras_memguard import safe_fit
 
@@ -25,9 +25,9 @@ def transformer(blocks=12, length=256, width=64, rows=8):
     return model, ids[:, :-1], ids[:, 1:]
 
 
-def unet(side=48, filters=16, levels=3, rows=1, **options):
+def unet(side=48, filters=16, levels=3, rows=1, convs=2, **options):
     def block(x, count):
-        for _ in range(2):
+        for _ in range(convs):
             x = layers.ReLU()(layers.BatchNormalization()(layers.Conv3D(count, 3, padding="same")(x)))
         return x
 
@@ -78,11 +78,18 @@ def backbone(rows=8, length=256):
     )
 
 
+def cap_between(least, plain):
+    """Under an rlimit, XLA's compiler takes its memory from the same cap, and keeps much of it."""
+    return 0.9 * plain if BACKEND == "jax" else (least * plain) ** 0.5
+
+
 def train(job, cap=None, guarded=False, **options):
-    """In a child: the variables after two steps, and the report. `cap` is in MiB."""
-    if cap:
+    """In a child: the variables after two steps, and the report. `cap` is in MiB, with the weights."""
+    if cap and BACKEND == "tensorflow":
         children.cap(cap)
     model, x, y = job()
+    if cap and BACKEND != "tensorflow":  # What importing and building take is not part of it.
+        children.cap(cap - sum(weight.nbytes for weight in values(model.weights)) // children.MIB)
     history = (safe_fit if guarded else keras.Model.fit)(
         model, x, y, len(y), 2, verbose=0, shuffle=False, **options
     )

@@ -31,7 +31,8 @@ class Probes[E: Engine](ABC):
         """`function(data)` in this process alone. Leaves no trace."""
         model, variables = self.engine.model, self.engine.variables
         loose = [slot for slot in variables.loose_slots(reach.attachments(model)) if variables.size(slot) <= SMALL]
-        with self.engine.alone(), variables.unchanged(loose), PythonState(model).unchanged():
+        lean = self.engine.recomputer.keeping_nothing()
+        with self.engine.alone(), variables.unchanged(loose), PythonState(model).unchanged(), lean:
             return self._aside(function, batch)
 
     @abstractmethod

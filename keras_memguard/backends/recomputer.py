@@ -13,7 +13,7 @@ from keras_memguard.core import segments, tolerating_faults
 from keras_memguard.core.segments import Part, Span
 from keras_memguard.keras_internals import anatomy, reach
 from keras_memguard.keras_internals.hooks import patched
-from keras_memguard.keras_internals.nodes import Bind, Nodes
+from keras_memguard.keras_internals.nodes import Bind, Nodes, graph_of
 from keras_memguard.keras_internals.segment import Contents, Segment
 from keras_memguard.keras_internals.survey import Survey, around_call, around_graph, has_parts
 
@@ -84,6 +84,18 @@ class Recomputer[E: Engine](ABC):
             for layer in self._candidates if self.share else ():
                 stack.enter_context(around_call(layer, self._outermost))
             yield
+
+    @contextlib.contextmanager
+    def keeping_nothing(self) -> Iterator[None]:
+        """For an eager pass without gradients, in which Keras would keep every layer's output to the end."""
+        with contextlib.ExitStack() as stack:
+            for graph in filter(None, map(graph_of, self._models)):
+                stack.enter_context(around_graph(graph, functools.partial(self._run_graph, graph, {})))
+            yield
+
+    @functools.cached_property
+    def _models(self) -> list[Any]:
+        return [layer for layer in anatomy.layers(self.engine.model) if isinstance(layer, keras.Model)]
 
     @functools.cached_property
     def _candidates(self) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 FEW_FOR_BATCH_NORM = 8  # With fewer rows than this, its statistics harm the model.
 SHARES = 8  # The share that is recomputed is counted in so many parts.
 _WORTH_IT = 0.8  # A segment keeps at most this share of what it makes.
-_PEAKS_TRIED = [2 ** (-step / 4) for step in range(32)]  # As shares of all that the pass makes.
+_PEAKS_TRIED = [2 ** (-step / 8) for step in range(1, 64)]  # As shares of all that the pass makes.
 
 
 @dataclass
@@ -46,8 +46,13 @@ def cut(whole: Part) -> list[Span]:
     >>> [(span.start, span.stop) for span in cut(chain)]
     [(0, 4), (4, 7), (7, 9)]
     """
-    tries = (_cut(whole, whole.made * share, _Way()) for share in _PEAKS_TRIED)
-    return list(min(tries, key=lambda way: (way.peak, way.kept)).spans)
+    best = _cut(whole, whole.made, _Way())
+    for most in (whole.made * share for share in _PEAKS_TRIED):
+        if most < best.peak:
+            if (way := _cut(whole, most, _Way())).peak > most:
+                break  # A lower peak would take many small segments, whose boundaries cost more than it seems.
+            best = way
+    return list(best.spans)
 
 
 def first(spans: list[Span], share: float) -> list[Span]:

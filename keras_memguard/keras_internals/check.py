@@ -10,19 +10,19 @@ from keras_memguard.keras_internals.reach import codes
 
 # By module under `keras.src`, the attributes, local variables and keys that it has to use.
 USED = {
-    "backend.common.global_state": "get_global_attribute set_global_attribute",
+    "backend.common.global_state": "GLOBAL_STATE_TRACKER get_global_attribute set_global_attribute",
     "backend.common.masking": "get_keras_mask set_keras_mask",
     "backend.common.name_scope": "name_scope_stack",
-    "backend.common.stateless_scope": "get_stateless_scope state_mapping stateless_scope",
+    "backend.common.stateless_scope": "add_update collect_losses get_stateless_scope state_mapping stateless_scope",
     "backend.common.symbolic_scope": "symbolic_scope",
     "backend.common.variables": "_value autocast_scope",
     "callbacks.callback": "_model",
-    "layers.layer": "_build_shapes_dict _call_has_training_arg _clear_losses _flatten_layers _layers "
-    "_non_trainable_variables _seed_generators _tracker _trainable_variables current_call_ctx",
+    "layers.layer": "_build_shapes_dict _call_has_training_arg _clear_losses _flatten_layers _get_own_losses "
+    "_layers _loss_ids _losses _non_trainable_variables _seed_generators _tracker _trainable_variables current_call_ctx",
     "losses.loss": "apply_mask",
     "metrics.reduction_metrics": "_fn",
     "models.sequential": "_functional",
-    "ops.function": "_inputs_struct _nodes_by_depth _outputs_struct",
+    "ops.function": "_inputs_struct _nodes_by_depth _outputs_struct _run_through_graph call_fn fill_in operation_fn",
     "ops.node": "_inbound_nodes _keras_history",
     "optimizers.base_optimizer": "_backend_update_step _get_current_learning_rate _iterations _learning_rate "
     "_trainable_variables _trainable_variables_indices _untrack_variable _variables",

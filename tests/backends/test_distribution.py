@@ -9,6 +9,7 @@ import children
 import couplings
 import faults
 import keras
+import large
 import numpy as np
 import pytest
 import zoo
@@ -49,10 +50,11 @@ def oracle(*call):
         return in_child(*call)
 
 
-def volumes(side, rate=0.02):
-    def dice(y_true, y_pred):
-        return 2 * keras.ops.sum(y_true * y_pred) / (keras.ops.sum(y_true + y_pred) + 1)
+def dice(y_true, y_pred):
+    return 2 * keras.ops.sum(y_true * y_pred) / (keras.ops.sum(y_true + y_pred) + 1)
 
+
+def volumes(side, rate=0.02):
     def make():
         inputs = keras.Input((side, side, side, 1))
         skip = layers.Dense(4, "tanh")(layers.Dense(128, "relu")(inputs))
@@ -99,6 +101,24 @@ def test_volumes_one_at_a_time_under_mirrored_strategy(tmp_path):
     is_oom, note = too_large.result()
     assert is_oom and "Even a batch of 1 does not fit" in note
     assert "Nor would more GPUs" in note and "One sample is too large" in note
+
+
+def segment_with_a_unet(cap, folder):
+    if cap:
+        children.cap(cap)
+    with two_devices()() if cap else contextlib.nullcontext():
+        model, x, y = large.unet(side=32, filters=4, levels=2, rows=2, convs=8, metrics=[dice])
+    callbacks = [keras.callbacks.CSVLogger(folder / "log.csv"), keras.callbacks.ModelCheckpoint(folder / "m.keras")]
+    history = (safe_fit if cap else keras.Model.fit)(
+        model, x, y, 1, 2, validation_data=(x, y), callbacks=callbacks, **QUIET
+    )
+    assert not cap or [event.kind for event in history.memguard.events] == ["recompute"]
+    return keras.saving.load_model(folder / "m.keras", compile=False).get_weights(), history.history
+
+
+@only("tensorflow")
+def test_a_volume_that_is_too_large_is_recomputed_under_mirrored_strategy(tmp_path):
+    assert_close(in_child(segment_with_a_unet, 110, tmp_path), in_child(segment_with_a_unet, None, tmp_path))
 
 
 def halve_on_two_devices(size):

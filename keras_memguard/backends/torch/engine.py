@@ -43,10 +43,12 @@ class TorchEngine(Engine):
             with self.variables.unchanged([variable.value for variable in self.model.metrics_variables]):
                 return self.run(self.batch(batch.data), body, args)
         data = batch and on_device(batch)
-        if body is None and not (self._alone or self.recomputer.share):
-            return self.function([data])
-        with torch.set_grad_enabled(self.mode == "train"):
-            return body(data, keras.tree.map_structure(as_tensor, args)) if body else self.step(data)
+        is_lean = self.mode != "train" and not self.model.jit_compile
+        with self.recomputer.keeping_nothing() if is_lean else contextlib.nullcontext():
+            if body is None and not (self._alone or self.recomputer.share):
+                return self.function([data])
+            with torch.set_grad_enabled(self.mode == "train"):
+                return body(data, keras.tree.map_structure(as_tensor, args)) if body else self.step(data)
 
     def add_gradients(self, batch: Batch, body: Body, args: Any, totals: list[Any]) -> tuple[Any, list[Any]]:
         def taking(*inputs: Any) -> tuple[Any, list[Any]]:
