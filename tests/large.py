@@ -25,9 +25,9 @@ def transformer(blocks=12, length=256, width=64, rows=8):
     return model, ids[:, :-1], ids[:, 1:]
 
 
-def unet(side=48, filters=16, levels=3, rows=1, convs=2, **options):
+def unet(side=48, filters=16, levels=3, rows=1, **options):
     def block(x, count):
-        for _ in range(convs):
+        for _ in range(2):
             x = layers.ReLU()(layers.BatchNormalization()(layers.Conv3D(count, 3, padding="same")(x)))
         return x
 
@@ -90,6 +90,7 @@ def train(job, cap=None, guarded=False, **options):
     model, x, y = job()
     if cap and BACKEND != "tensorflow":  # What importing and building take is not part of it.
         children.cap(cap - sum(weight.nbytes for weight in values(model.weights)) // children.MIB)
+    keras.utils.set_random_seed(0)
     history = (safe_fit if guarded else keras.Model.fit)(
         model, x, y, len(y), 2, verbose=0, shuffle=False, **options
     )

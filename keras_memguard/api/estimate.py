@@ -170,7 +170,7 @@ def _measure(
         # A compiler tries its kernels on the card, so it may itself run out of memory at the larger sizes.
         first = sizes if engine.has_analysis else sizes[-1:]
         largest = next((rows for rows in first if meter.measure(rows) is not None), None)
-        if largest is None or (recomputed and not engine.recomputer.saving(size)):
+        if largest is None or (recomputed and not engine.recomputer.has_segments):
             return _unmeasured(model, size, memory_limit)
         if engine.has_analysis and meter.failures:
             meter.measure(max(largest // 2, sizes[-1]))  # A second size gives the cost of a sample.

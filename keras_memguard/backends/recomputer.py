@@ -37,7 +37,7 @@ class Recomputer[E: Engine](ABC):
         self.engine: E = weakref.proxy(engine)
         self.share = 0.0  # Of all that can be saved.
         # These two stay with the compiled steps, which a later call runs without tracing them.
-        self._savings: dict[int, float] = engine.compiled.setdefault("savings", {})  # A row, by outermost layer.
+        self._spans: dict[int, tuple[list[Span], int]] = engine.compiled.setdefault("spans", {})  # With the rows.
         self.refused: set[str] = engine.compiled.setdefault("refused", set())  # Layers that cannot be run twice.
         self._rows = 1
         self._sizes: list[int] = []  # Of the tensors that a rehearsal has made.
@@ -74,9 +74,15 @@ class Recomputer[E: Engine](ABC):
         finally:
             self.share = before
 
-    def saving(self, rows: int) -> float:
-        """All the bytes that the segments make and drop. A plain step would not have kept every one."""
-        return sum(self._savings.values()) * rows
+    @property
+    def has_segments(self) -> bool:
+        return any(spans for spans, _ in self._spans.values())
+
+    def plain_need(self, least: float, rows: int) -> float:
+        """A guess at what a plain step needs, if it needs `least` with all recomputed."""
+        saved = sum(span.saved * rows / surveyed for spans, surveyed in self._spans.values() for span in spans)
+        peak = sum(segments.peak(spans) * rows / surveyed for spans, surveyed in self._spans.values())
+        return least + saved * min(least / peak, 1)  # Not all that a segment makes is held at once.
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
@@ -130,7 +136,7 @@ class Recomputer[E: Engine](ABC):
         with tolerating_faults():
             self._rehearse(Segment(Contents([layer]), watched, arguments, self.tensor_type))
             spans = segments.cut(survey.whole)
-            self._savings[id(layer)] = sum(span.saved for span in spans) / self._rows
+            self._spans[id(layer)] = spans, self._rows
             return Outline(spans, survey.owners)
         self.refused.add(layer.name)
         return Outline([], {})

@@ -55,6 +55,11 @@ def cut(whole: Part) -> list[Span]:
     return list(best.spans)
 
 
+def peak(spans: list[Span]) -> int:
+    before = itertools.accumulate((span.kept for span in spans), initial=0)
+    return max((kept + span.made for span, kept in zip(spans, before, strict=False)), default=0)
+
+
 def first(spans: list[Span], share: float) -> list[Span]:
     """Those that make up this share of the saving. What the later layers keep is freed before these run again."""
     before = list(itertools.accumulate((span.saved for span in spans), initial=0))

@@ -18,11 +18,13 @@ USED = {
     "backend.common.variables": "_value autocast_scope",
     "callbacks.callback": "_model",
     "layers.layer": "_build_shapes_dict _call_has_training_arg _clear_losses _flatten_layers _get_own_losses "
-    "_layers _loss_ids _losses _non_trainable_variables _seed_generators _tracker _trainable_variables current_call_ctx",
+    "_layers _loss_ids _losses _non_trainable_variables "
+    "_seed_generators _tracker _trainable_variables current_call_ctx",
     "losses.loss": "apply_mask",
     "metrics.reduction_metrics": "_fn",
     "models.sequential": "_functional",
-    "ops.function": "_inputs_struct _nodes_by_depth _outputs_struct _run_through_graph call_fn fill_in operation_fn",
+    "ops.function": "_inputs_struct _nodes_by_depth _outputs_struct _run_through_graph "
+    "call_fn fill_in operation_fn",
     "ops.node": "_inbound_nodes _keras_history",
     "optimizers.base_optimizer": "_backend_update_step _get_current_learning_rate _iterations _learning_rate "
     "_trainable_variables _trainable_variables_indices _untrack_variable _variables",

@@ -31,7 +31,7 @@ class Depth:
         meter = self._measure(batch, rows, 1.0)
         if meter.failure:
             raise meter.failure
-        if not self._engine.recomputer.saving(rows):
+        if not self._engine.recomputer.has_segments:
             raise NothingSaved
         self._needs[rows] = meter.needs[rows]
         lighter = self._in_part(batch, rows, forecast.footprint, kept) if in_part else None
@@ -42,7 +42,7 @@ class Depth:
             return None
         least, plain = self._needs[rows], self._foresight.measured.needs.get(rows, 0)
         if plain < limit.usable * _AIM:  # It has only been seen to fail.
-            plain = max(least + self._engine.recomputer.saving(rows), limit.usable)
+            plain = max(self._engine.recomputer.plain_need(least, rows), limit.usable)
         if (share := least_share(least, plain, limit.usable * _AIM - kept)) == 1:
             return None
         need = self._measure(batch, rows, share).needs.get(rows, math.inf) + kept
@@ -55,7 +55,7 @@ class Depth:
         with self._engine.recomputer.at(1.0, rows):
             need = self._needs.get(rows) or self._foresight.measured.needs.get(rows)
         recomputer = self._engine.recomputer
-        return Recomputed(recomputer.is_possible, recomputer.saving(rows) > 0, need, sorted(recomputer.refused))
+        return Recomputed(recomputer.is_possible, recomputer.has_segments, need, sorted(recomputer.refused))
 
     def _measure(self, batch: Batch, rows: int, share: float) -> Meter:
         self._undo.drop()

@@ -9,7 +9,6 @@ import children
 import couplings
 import faults
 import keras
-import large
 import numpy as np
 import pytest
 import zoo
@@ -54,25 +53,35 @@ def dice(y_true, y_pred):
     return 2 * keras.ops.sum(y_true * y_pred) / (keras.ops.sum(y_true + y_pred) + 1)
 
 
-def volumes(side, rate=0.02):
+def volumes(side, width=128, depth=0):
+    """Dense layers stand in for large convolutions, whose scratch memory on a CPU would dwarf all else."""
+
     def make():
         inputs = keras.Input((side, side, side, 1))
-        skip = layers.Dense(4, "tanh")(layers.Dense(128, "relu")(inputs))
+        hidden = layers.Dense(width, "relu")(inputs)
+        for _ in range(depth):
+            hidden = layers.BatchNormalization()(layers.Dense(width, "relu")(hidden))
+        skip = layers.Dense(4, "tanh")(hidden)
         deep = layers.UpSampling3D()(layers.Conv3D(1, 2, 2)(skip))
         return keras.Model(inputs, layers.Dense(1, "sigmoid")(layers.Concatenate()([skip, deep])))
 
     x = np.random.default_rng(0).random((2, side, side, side, 1), "float32")
-    return zoo.compiled(make, SGD(rate), "binary_crossentropy", metrics=[dice]), x, x.round()
+    return zoo.compiled(make, SGD(0.02), "binary_crossentropy", metrics=[dice]), x, x.round()
 
 
 def volumes_job():
     return volumes(24)
 
 
-def segment(side, fit, folder):
-    children.cap(room_for(4, volumes_job))  # Half of one volume with a side of 48.
-    with two_devices()() if fit is safe_fit else contextlib.nullcontext():
-        model, x, y = volumes(side)
+def deep_volumes():
+    return volumes(32, 32, depth=10)
+
+
+def segment(job, fit, folder, mirrored=True, cap=lambda: room_for(4, volumes_job)):
+    """The usual cap is half of one volume with a side of 48."""
+    children.cap(cap())
+    with two_devices()() if mirrored else contextlib.nullcontext():
+        model, x, y = job()
     callbacks = [
         keras.callbacks.CSVLogger(folder / "log.csv"),
         keras.callbacks.ModelCheckpoint(folder / "model.keras"),
@@ -94,31 +103,23 @@ def test_volumes_one_at_a_time_under_mirrored_strategy(tmp_path):
     """Against one device: Keras itself would hand the second replica an empty batch, and fail."""
     (tmp_path / "plain").mkdir()
     too_large, plain = (
-        Child(segment, 48, safe_fit, tmp_path),
-        Child(segment, 8, keras.Model.fit, tmp_path / "plain"),
+        Child(segment, functools.partial(volumes, 48), safe_fit, tmp_path),
+        Child(segment, small := functools.partial(volumes, 8), keras.Model.fit, tmp_path / "plain", False),
     )
-    assert_close(in_child(segment, 8, safe_fit, tmp_path), plain.result())
+    assert_close(in_child(segment, small, safe_fit, tmp_path), plain.result())
     is_oom, note = too_large.result()
     assert is_oom and "Even a batch of 1 does not fit" in note
     assert "Nor would more GPUs" in note and "One sample is too large" in note
 
 
-def segment_with_a_unet(cap, folder):
-    if cap:
-        children.cap(cap)
-    with two_devices()() if cap else contextlib.nullcontext():
-        model, x, y = large.unet(side=32, filters=4, levels=2, rows=2, convs=8, metrics=[dice])
-    callbacks = [keras.callbacks.CSVLogger(folder / "log.csv"), keras.callbacks.ModelCheckpoint(folder / "m.keras")]
-    history = (safe_fit if cap else keras.Model.fit)(
-        model, x, y, 1, 2, validation_data=(x, y), callbacks=callbacks, **QUIET
-    )
-    assert not cap or [event.kind for event in history.memguard.events] == ["recompute"]
-    return keras.saving.load_model(folder / "m.keras", compile=False).get_weights(), history.history
-
-
 @only("tensorflow")
 def test_a_volume_that_is_too_large_is_recomputed_under_mirrored_strategy(tmp_path):
-    assert_close(in_child(segment_with_a_unet, 110, tmp_path), in_child(segment_with_a_unet, None, tmp_path))
+    (tmp_path / "plain").mkdir()
+    most, ample = (functools.partial(room_for, volumes, deep_volumes) for volumes in (0.95, 8))
+    plain = Child(segment, deep_volumes, keras.Model.fit, tmp_path / "plain", False, most)
+    expected = in_child(segment, deep_volumes, keras.Model.fit, tmp_path, False, ample)
+    assert_close(in_child(segment, deep_volumes, safe_fit, tmp_path, True, most), expected)
+    assert plain.result()[0] is True
 
 
 def halve_on_two_devices(size):
