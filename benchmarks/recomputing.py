@@ -57,10 +57,10 @@ def stepper(job, share=0.0, remat=None):
     return step
 
 
-def measure(job, ways):
+def measure(job, ways, times=3):
     children.return_freed_memory()
     steps = [stepper(job, *way) for way in ways]
-    return np.array([[step() for step in steps] for _ in range(3)]).min(axis=0)
+    return np.array([[step() for step in steps] for _ in range(times)]).min(axis=0)
 
 
 def state_of(job):
@@ -83,7 +83,7 @@ def best_remat(job):
     peaks = {}
     for mode in REMAT_MODES:
         with contextlib.suppress(AssertionError):  # Not every mode works on every back end.
-            peaks[mode] = children.in_child(measure, job, [(0.0, mode)])[0, 0]
+            peaks[mode] = children.in_child(measure, job, [(0.0, mode)], 1)[0, 0]
     return ", ".join(f"{mode} {peaks[mode]:.0f}" if mode in peaks else f"{mode} fails" for mode in REMAT_MODES)
 
 

@@ -60,7 +60,7 @@ def volumes(side, width=128, depth=0):
         inputs = keras.Input((side, side, side, 1))
         hidden = layers.Dense(width, "relu")(inputs)
         for _ in range(depth):
-            hidden = layers.BatchNormalization()(layers.Dense(width, "relu")(hidden))
+            hidden = layers.BatchNormalization()(layers.Dense(width, "tanh")(hidden))
         skip = layers.Dense(4, "tanh")(hidden)
         deep = layers.UpSampling3D()(layers.Conv3D(1, 2, 2)(skip))
         return keras.Model(inputs, layers.Dense(1, "sigmoid")(layers.Concatenate()([skip, deep])))

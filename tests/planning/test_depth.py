@@ -20,7 +20,7 @@ def one_long_text():
 
 
 def stateful():
-    return large.stateful(rows=256, length=24)
+    return large.stateful(rows=768, length=8)
 
 
 def capped(job, rows, share, **options):
@@ -44,7 +44,7 @@ def test_one_sample_that_is_too_large_is_recomputed_no_more_than_needed():
 
 @only("tensorflow", "torch")
 def test_a_stateful_rnn():
-    compare(stateful, 256, 0.8)
+    compare(stateful, 768, 0.8)
 
 
 @only("torch")
