@@ -11,7 +11,7 @@ import keras
 
 from keras_memguard.core.segments import Part
 from keras_memguard.keras_internals import anatomy
-from keras_memguard.keras_internals.hooks import patched
+from keras_memguard.keras_internals.hooks import Hook, patched
 from keras_memguard.keras_internals.nodes import RUNNER, Bind, Nodes, graph_of
 
 type Weigh = Callable[[Part], AbstractContextManager[Any]]  # Counts what is made within it towards the part.
@@ -32,14 +32,19 @@ def around_call(layer: Any, wrapper: Callable[..., Any]) -> AbstractContextManag
     )
 
 
-def around_graph(graph: Any, wrapper: Callable[[Any, Bind], Any]) -> AbstractContextManager[None]:
-    """Within this, a functional model runs `wrapper(inputs, bind)`, unless it is only asked for shapes."""
+@contextlib.contextmanager
+def around_graph(graph: Any, wrapper: Callable[[Any, Bind], Any]) -> Iterator[None]:
+    """Within this, a functional model runs `wrapper(inputs, bind)` for this thread, unless asked for shapes."""
     plain = getattr(graph, RUNNER)
 
     def run(inputs: Any, operation_fn: Bind = lambda operation: operation, call_fn: Any = None) -> Any:
         return plain(inputs, operation_fn, call_fn) if call_fn else wrapper(inputs, operation_fn)
 
-    return patched(graph, **{RUNNER: run})
+    hook = Hook(graph, RUNNER, run)
+    try:
+        yield
+    finally:
+        hook.remove()
 
 
 def _is_repeatable(layer: Any) -> bool:

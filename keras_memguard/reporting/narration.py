@@ -60,7 +60,8 @@ class Narrator:
         if recomputes:
             self.report.recomputed = max(self.report.recomputed, share)
             part, cost = ("the", "up to") if share == 1 else (f"{share:.0%} of the", "a part of")
-            text = f"{part} activations are now recomputed, to the same result, for {cost} one more forward pass."
+            price = f"The result is the same, and a step costs {cost} one more forward pass."
+            text = f"{part} activations are now recomputed. {price}"
             if splits:
                 self._tell("recompute", f"At that size, {text}")
             else:

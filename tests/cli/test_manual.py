@@ -86,7 +86,11 @@ def test_links_lead_somewhere():
 @slow
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("rescuing_a_fit", ["ResourceExhaustedError", "(requested 1024)"]), ("finding_a_leak", ["has grown by"])],
+    [
+        ("rescuing_a_fit", ["ResourceExhaustedError", "(requested 1024)", "image/png"]),
+        ("one_sample_is_too_large", ["ResourceExhaustedError", "Peak with recomputing", "are now recomputed"]),
+        ("finding_a_leak", ["has grown by", "image/png"]),
+    ],
 )
 def test_notebooks(name, expected, tmp_path, monkeypatch):
     import nbclient
@@ -97,4 +101,4 @@ def test_notebooks(name, expected, tmp_path, monkeypatch):
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", 4)
     for cells in (notebook.cells, nbclient.execute(nbformat.from_dict(notebook), timeout=300).cells):
         outputs = str([cell.get("outputs") for cell in cells])
-        assert [text for text in [*expected, "image/png", "<table>"] if text not in outputs] == []
+        assert [text for text in [*expected, "<table>"] if text not in outputs] == []
