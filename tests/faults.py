@@ -9,6 +9,7 @@ import keras
 
 from keras_memguard import backends
 from keras_memguard.planning import foresight
+from keras_memguard.planning.stuck import Stuck
 
 OUT_OF_MEMORY = "OOM when allocating tensor with shape[64,64] on GPU:0 by allocator GPU_0_bfc"
 
@@ -104,6 +105,18 @@ def only_fitting(most):
 
     def told(self, batch, sizes, *args):
         return foresee(self, batch, [min(sizes[0], most)], *args)
+
+    return mock.patch.object(foresight.Foresight, "foresee", told)
+
+
+def only_recomputed():
+    """Tell the guard that no plain step fits, without a failure."""
+    foresee = foresight.Foresight.foresee
+
+    def told(self, batch, sizes, *args):
+        if not self._engine.recomputer.share:
+            raise Stuck(sizes[-1])
+        return foresee(self, batch, sizes, *args)
 
     return mock.patch.object(foresight.Foresight, "foresee", told)
 

@@ -7,6 +7,7 @@ import socket
 
 import children
 import couplings
+import deep
 import faults
 import keras
 import numpy as np
@@ -292,6 +293,24 @@ def test_two_processes_test_a_loss_together():
     port = free_port()
     pair = [Child(coupled_process, rank, port) for rank in range(2)]
     assert [child.result() for child in pair] == [[["halve", "inexact"]] * 2] * 2
+
+
+def recomputing_process(rank, port):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    keras.distribution.initialize(f"127.0.0.1:{port}", 2, rank)
+    keras.distribution.set_distribution(keras.distribution.DataParallel())
+    safe_fit(plain := deep.sequential(), deep.X, deep.Y, 10, **QUIET)
+    with faults.only_recomputed() if rank else contextlib.nullcontext():
+        history = safe_fit(model := deep.sequential(), deep.X, deep.Y, 10, on_oom="recompute", **QUIET)
+    assert_close(model.get_weights(), plain.get_weights())
+    return history.memguard.recomputed
+
+
+@only("jax", "torch")
+def test_two_processes_recompute_if_one_has_to():
+    port = free_port()
+    first, second = (child.result() for child in [Child(recomputing_process, rank, port) for rank in range(2)])
+    assert first == second > 0
 
 
 def free_port():
