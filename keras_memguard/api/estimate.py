@@ -16,6 +16,7 @@ from keras_memguard.data.sequence import ArraySequence
 from keras_memguard.data.streaming import count_rows
 from keras_memguard.keras_internals import anatomy, feed, trainers
 from keras_memguard.keras_internals.hooks import patched
+from keras_memguard.memory import heap
 from keras_memguard.monitoring import release
 from keras_memguard.planning.budget import Budget, budget, given_budget
 from keras_memguard.planning.meters import Meter, meter_for
@@ -67,11 +68,16 @@ def estimate_memory(
     size = anatomy.fixed_batch_size(model) or usual_size if batch_size is None else batch_size
     size = check_count("batch_size", size)
     release.forget_last_failure()
-    backends.active().devices(model).collect()
-    estimate = _estimate(model, samples, size, limit, recomputed=0.0)
-    with tolerating_faults():  # Recomputing does not work for every model.
-        return replace(estimate, peak_recomputed=_estimate(model, samples, size, limit, recomputed=1.0).peak)
-    return estimate
+    (devices := backends.active().devices(model)).collect()
+    # What one trial leaves in the heap would hide a part of what the next takes.
+    tight = None if devices.has_accelerator() else heap.Tight()
+    try:
+        estimate = _estimate(model, samples, size, limit, recomputed=0.0)
+        with tolerating_faults():  # Recomputing does not work for every model.
+            return replace(estimate, peak_recomputed=_estimate(model, samples, size, limit, recomputed=1.0).peak)
+        return estimate
+    finally:
+        del tight
 
 
 def _estimate(model: Any, samples: ArraySequence, size: int, limit: int | None, recomputed: float) -> Estimate:

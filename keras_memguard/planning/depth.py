@@ -5,6 +5,7 @@ import math
 
 from keras_memguard.backends import Batch, Engine
 from keras_memguard.core.segments import least_share
+from keras_memguard.keras_internals import anatomy
 from keras_memguard.planning.foresight import Foresight
 from keras_memguard.planning.meters import Meter, meter_for
 from keras_memguard.planning.stuck import Recomputed
@@ -15,13 +16,20 @@ _AIM = 0.8  # Of the free memory, for a step that recomputes only a part.
 
 
 class NothingSaved(Exception):
-    """The model has no segment that is worth recomputing, or none that can be."""
+    """The model has no segment that is worth recomputing, or none that can be, or no room for its state."""
 
 
 class Depth:
     def __init__(self, engine: Engine, undo: Undo, foresight: Foresight) -> None:
         self._engine, self._undo, self._foresight = engine, undo, foresight
         self._needs: dict[int, int] = {}  # By rows, with all recomputed.
+
+    def check_room(self) -> None:
+        """Spare a compilation and a failure, if the optimizer's state is what does not fit."""
+        model, limit = self._engine.model, self._foresight.budget()
+        missing = anatomy.nbytes(model.weights) + anatomy.optimizer_bytes(model) - anatomy.held_bytes(model)
+        if limit and missing > max(limit.free, 0):
+            raise NothingSaved
 
     def choose(self, batch: Batch, rows: int, forecast: Forecast, kept: int, in_part: bool) -> Forecast:
         """From the forecast for recomputing all, that for recomputing enough to fit beside `kept` bytes.

@@ -172,6 +172,8 @@ class Planner:
         return None
 
     def _foresee(self, batch: Batch, sizes: list[int], share: float) -> Forecast | None:
+        if share:
+            self._depth.check_room()
         failed, self._shortfall = self._shortfall, None
         with self._engine.recomputer.at(share, sizes[0]):
             fit, forecast = self._foresight.foresee(batch, sizes, failed, functools.partial(self._obstacle, batch))

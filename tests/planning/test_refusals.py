@@ -147,7 +147,8 @@ def test_a_library_failure_is_halved_and_raised_as_it_was_if_that_does_not_help(
     model = mlp()
     with faults.above(0, error=cudnn) as failed, pytest.raises(RuntimeError) as caught:
         safe_fit(model, X, Y, 48, **QUIET)
-    assert (caught.value, failed) == (errors[0], [("train", rows) for rows in (48, 24, 12, 6, 3, 2, 1)])
+    tried = [("train", rows) for rows in (48, 24, 12, 6, 3, 2, 1, 1)]  # The last is recomputed.
+    assert (caught.value, failed) == (errors[0], tried)
     assert_same_model(model, mlp(), 0)
 
 

@@ -13,7 +13,7 @@ from deep import TOKENS, X, Y
 from keras.optimizers import SGD
 from models import assert_close, assert_same_history, assert_same_model, values
 
-from keras_memguard import release_memory, safe_fit
+from keras_memguard import release_memory, safe_evaluate, safe_fit
 from keras_memguard.backends import Recomputer
 
 only = pytest.mark.only
@@ -157,6 +157,24 @@ def test_a_second_call_recomputes_again_and_what_is_saved_is_plain_keras(tmp_pat
     del model
     release_memory()
     assert gone() is None
+
+
+@only("torch")
+def test_inference_holds_only_the_outputs_that_are_still_needed():
+    """Else validation could fail where a recomputed training step fits."""
+    made, alive = [], []
+
+    def noted(x):
+        alive.append(sum(earlier() is not None for earlier in made))
+        made.append(weakref.ref(result := x + 1))
+        return result
+
+    model = deep.sequential(*[lambda: keras.layers.Lambda(noted, output_shape=(8,))] * 2)
+    expected = model.evaluate(X, Y, verbose=0)
+    assert max(alive) == 5
+    alive.clear()
+    assert safe_evaluate(model, X, Y, verbose=0) == pytest.approx(expected)
+    assert max(alive) == 1
 
 
 def test_raise_does_not_recompute():
