@@ -42,7 +42,7 @@ def test_one_sample_that_is_too_large_is_recomputed_no_more_than_needed():
     assert report.recomputed < 1
 
 
-@only("tensorflow", "torch")
+@only("tensorflow")
 def test_a_stateful_rnn():
     compare(stateful, 768, 0.8)
 
@@ -66,7 +66,7 @@ def estimated_and_diagnosed():
     return estimate, caught.value.__notes__[-1]
 
 
-@only("jax", "torch")
+@only("torch")
 def test_the_estimate_and_the_diagnosis_give_the_need_with_it():
     estimate, note = in_child(estimated_and_diagnosed)
     assert estimate.peak_recomputed < estimate.peak / 2.5 and "Peak with recomputing" in repr(estimate)

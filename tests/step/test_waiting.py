@@ -167,13 +167,13 @@ def test_a_real_failure_that_is_learnt_late_is_undone():
 def test_late_failures_take_back_both_steps_and_their_counts(large, monkeypatch):
     monkeypatch.setattr(undo, "_STEP_SHARE", np.inf)  # Every step has an undo point.
     monkeypatch.setattr(backends.active().devices, "has_accelerator", lambda _: True)
-    data, (model, by_hand) = wide_data(16 * 8), (wide(ballast_units=2**15 * large) for _ in range(2))
+    data, (model, by_hand) = wide_data(32 * 8), (wide(ballast_units=2**15 * large) for _ in range(2))
     with faults.late(1, 3):
-        report = safe_fit(model, Loader(data, 16), **QUIET).memguard
-    assert [(event.step, event.new_batch_size) for event in report.events[:2]] == [(2, 8), (4, 4)]
-    for start, stop, size in ((0, 2, 16), (2, 4, 8), (4, 8, 4)):
-        by_hand.optimizer.learning_rate = 2**-8 * (size / 16) ** 0.5
-        by_hand.fit(*(array[start * 16 : stop * 16] for array in data), size, **QUIET)
+        report = safe_fit(model, Loader(data, 32), **QUIET).memguard
+    assert [(event.step, event.new_batch_size) for event in report.events[:2]] == [(2, 16), (4, 8)]
+    for start, stop, size in ((0, 2, 32), (2, 4, 16), (4, 8, 8)):
+        by_hand.optimizer.learning_rate = 2**-8 * (size / 32) ** 0.5
+        by_hand.fit(*(array[start * 32 : stop * 32] for array in data), size, **QUIET)
     assert_same_model(model, by_hand, 1e-4)
     assert int(model.optimizer.iterations) == 8
 
