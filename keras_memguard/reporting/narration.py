@@ -92,7 +92,7 @@ class Narrator:
             diagnosis.explain_step(event, event.stuck, self._job)
         elif event.failure and isinstance(event.error, Exception):
             # The error stays as it was, so this is the only sign that a smaller batch may have caused it.
-            other = f"Another error came while this batch of {event.batch.rows} was tried in pieces."
+            other = f"Another error came while this batch of {event.batch.rows} was tried in pieces, or recomputed."
             logger.warning(f"{self._trouble(event.failure)}. {other}")
 
     def _is_news(self, *topic: object) -> bool:

@@ -216,5 +216,5 @@ def unrepeatable(rate=0.04):
 def test_if_recomputing_goes_wrong_the_batch_is_halved_or_the_error_raised():
     with faults.unless_recomputed(plain=4):
         assert trained(unrepeatable, 8, safe_fit)[1].memguard.batch_size == 4
-        with pytest.raises((RuntimeError, TypeError), match=r"another result when it is run again|forward-mode"):
+        with pytest.raises(RuntimeError, match=r"another result when it is run again|custom_lin"):
             trained(unrepeatable, 8, safe_fit, min_batch_size=8)
