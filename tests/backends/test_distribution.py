@@ -66,7 +66,7 @@ def volumes(side, width=128, depth=0):
         deep = layers.UpSampling3D()(layers.Conv3D(1, 2, 2)(skip))
         return keras.Model(inputs, layers.Dense(1, "sigmoid")(layers.Concatenate()([skip, deep])))
 
-    x = np.random.default_rng(0).random((2, side, side, side, 1), "float32")
+    x = np.random.default_rng(0).random((2, side, side, side, 1), keras.config.floatx())
     return zoo.compiled(make, SGD(0.02), "binary_crossentropy", metrics=[dice]), x, x.round()
 
 
@@ -75,7 +75,10 @@ def volumes_job():
 
 
 def deep_volumes():
-    return volumes(32, 32, depth=10)
+    """In float32, so many BatchNorm layers on one channel blow up any change in the order of sums."""
+    keras.config.set_floatx("float64")
+    keras.config.set_dtype_policy("float64")
+    return volumes(32, 16, depth=10)
 
 
 def segment(job, fit, folder, mirrored=True, cap=lambda: room_for(4, volumes_job)):

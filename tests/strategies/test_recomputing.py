@@ -11,7 +11,7 @@ import pytest
 import zoo
 from deep import TOKENS, X, Y
 from keras.optimizers import SGD
-from models import assert_close, assert_same_history, assert_same_model, values
+from models import assert_close, assert_same_history, assert_same_model, unless_keras_3_15, values
 
 from keras_memguard import release_memory, safe_evaluate, safe_fit
 from keras_memguard.backends import Recomputer
@@ -55,7 +55,7 @@ def xla():
         deep.entangled,
         deep.with_python_state,
         deep.masked,
-        deep.stateful,
+        pytest.param(deep.stateful, marks=unless_keras_3_15("Plain Keras fails on it.", on="torch")),
         deep.with_an_unused_head,
         deep.spectral,
         deep.fine_tuned,
