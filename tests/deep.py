@@ -211,7 +211,7 @@ def penalized():
 
 
 class TwoUpdates(keras.Model):
-    """Sub-models in a `train_step` that updates one of them between a forward pass and a backward pass."""
+    """Sub-models in a `train_step` that unfreezes a layer, and updates weights, before a backward pass."""
 
     def __init__(self):
         super().__init__()
@@ -230,8 +230,10 @@ class TwoUpdates(keras.Model):
 
         if BACKEND == "torch":  # It would not allow that.
             return {"error": zoo.descend(self.optimizer, self.trainable_weights, objective)}
+        self.encoder.layers[1].trainable = False
         with __import__("tensorflow").GradientTape(persistent=True) as tape:
             loss = objective()
+        self.encoder.layers[1].trainable = True
         for part in (self.head, self.encoder):
             for weight, gradient in zip(
                 part.trainable_weights, tape.gradient(loss, part.trainable_weights), strict=True

@@ -19,7 +19,7 @@ USED = {
     "callbacks.callback": "_model",
     "layers.layer": "_build_shapes_dict _call_has_training_arg _clear_losses _flatten_layers _get_own_losses "
     "_layers _loss_ids _losses _non_trainable_variables "
-    "_seed_generators _tracker _trainable_variables current_call_ctx",
+    "_seed_generators _tracker _trainable _trainable_variables current_call_ctx",
     "losses.loss": "apply_mask",
     "metrics.reduction_metrics": "_fn",
     "models.sequential": "_functional",

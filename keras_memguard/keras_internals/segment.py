@@ -27,7 +27,7 @@ class Contents:
     def __init__(self, outermost: list[Any]) -> None:
         self.attached = anatomy.unique(x for layer in outermost for x in reach.attachments(layer))
         reached = (x for x in self.attached if isinstance(x, keras.Layer))
-        layers = anatomy.unique(inner for layer in reached for inner in anatomy.layers(layer))
+        layers = self.layers = anatomy.unique(inner for layer in reached for inner in anatomy.layers(layer))
         self.name = next(filter(reach.is_users, layers), layers[0]).name if layers else ""
         self.has_own_code = bool(reach.own_functions(self.attached))
         self.variables = anatomy.unique(v for x in self.attached for v in anatomy.variables_of(x))
@@ -76,6 +76,7 @@ class Segment:
         self._masks = list(map(get_keras_mask, self.inputs))  # Attention takes them off its inputs.
         self._scopes = _copied(vars(global_state.GLOBAL_STATE_TRACKER))
         self._before = _Sandbox(get_stateless_scope())
+        self._trainable = [layer._trainable for layer in contents.layers]  # It decides what BatchNorm does.
         self._python = [state.hold() for state in contents.python]
         self.changes_weights = False  # Known once it has run `again`.
 
@@ -122,6 +123,9 @@ class Segment:
                 stack.enter_context(state.unchanged())
             for layer in self.contents.with_losses:
                 stack.enter_context(patched(layer, _losses=[], _loss_ids=set()))
+            for layer, trainable in zip(self.contents.layers, self._trainable, strict=True):
+                if layer._trainable != trainable:
+                    stack.enter_context(patched(layer, _trainable=trainable))
             scopes.clear()
             scopes.update(_copied(self._scopes))
             for restore in self._python:
