@@ -70,10 +70,12 @@ def state_of(job):
 
 def under_a_cap(job, cap):
     failed = large.fails(children.Child(large.train, job, cap))
-    (actual, report), (expected, _) = (
-        children.in_child(large.train, job, cap, True, on_oom="recompute"),
-        children.in_child(large.train, job),
-    )
+    try:
+        actual, report = children.in_child(large.train, job, cap, True, on_oom="recompute")
+    except (AssertionError, ChildProcessError) as error:
+        print(error, file=sys.stderr)
+        return f"{cap} MiB: safe_fit FAILS"
+    expected, _ = children.in_child(large.train, job)
     distance = max(np.abs(a.astype("float64") - b).max() for a, b in zip(actual, expected, strict=True))
     outcome = f"batch {report.batch_size} of {report.requested_batch_size}, {report.recomputed:.0%} recomputed"
     return f"{cap} MiB: fit {'fails' if failed else 'TRAINS'}; {outcome}, weights within {distance:.0e}"
