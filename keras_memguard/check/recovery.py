@@ -57,16 +57,24 @@ def plain_fit() -> str:
     return f"fails with {failure}"
 
 
+def _against_a_run_by_hand(model: Any, report: Any, data: tuple[Any, Any], epochs: int) -> str:
+    """That run changes its size where the report does, which may be more than once."""
+    size = piece = report.requested_batch_size
+    changes = {(event.epoch, event.step): event.new_batch_size for event in report.events if event.new_batch_size}
+    expect(changes, "The batch has not been halved.")
+    by_hand = wide()
+    for epoch, step in np.ndindex(epochs, len(data[0]) // size):
+        piece = changes.get((epoch, step), piece)
+        by_hand.optimizer.learning_rate = RATE * (piece / size) ** 0.5
+        for start in range(step * size, (step + 1) * size, piece):  # In `fit`, JAX would need room for two steps.
+            by_hand.train_on_batch(*(array[start : start + piece] for array in data))
+    return f"{_halved(report)}, {_compare(model.get_weights(), by_hand.get_weights())}"
+
+
 def halve() -> str:
     _cap()
     model, data = wide(), wide_data(TOO_MANY * 3)
-    report = safe_fit(model, *data, TOO_MANY, **QUIET).memguard
-    size = report.batch_size
-    expect(size < TOO_MANY, "The batch has not been halved.")
-    by_hand = wide(keras.optimizers.Adam(RATE * (size / TOO_MANY) ** 0.5))
-    for start in range(0, len(data[0]), size):  # In `fit`, JAX on a CPU would need room for two steps.
-        by_hand.train_on_batch(*(array[start : start + size] for array in data))
-    return f"{_halved(report)}, {_compare(model.get_weights(), by_hand.get_weights())}"
+    return _against_a_run_by_hand(model, safe_fit(model, *data, TOO_MANY, **QUIET).memguard, data, 1)
 
 
 def _crowd_out(model: Any, leaving: int, held: list[Any]) -> None:
@@ -89,15 +97,8 @@ def halve_later() -> str:
     crowding = keras.callbacks.LambdaCallback(on_epoch_begin=on_epoch_begin)
     report = safe_fit(model, *data, size, 2, callbacks=[crowding], **QUIET).memguard
     held.clear()
-    changes = {(event.epoch, event.step): event.new_batch_size for event in report.events if event.new_batch_size}
-    expect(changes and min(changes) >= (1, 0), f"Expected it to halve in the second epoch. Received: {changes}")
-    by_hand, piece = wide(), size
-    for epoch, step in np.ndindex(2, 4):
-        piece = changes.get((epoch, step), piece)
-        by_hand.optimizer.learning_rate = RATE * (piece / size) ** 0.5
-        for start in range(step * size, (step + 1) * size, piece):
-            by_hand.train_on_batch(*(array[start : start + piece] for array in data))
-    return f"{_halved(report)}, {_compare(model.get_weights(), by_hand.get_weights())}"
+    expect(all(event.epoch for event in report.events), f"Expected it to halve in the second epoch only.\n{report}")
+    return _against_a_run_by_hand(model, report, data, 2)
 
 
 def accumulate() -> str:
