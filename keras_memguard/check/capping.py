@@ -22,5 +22,16 @@ def apply(size: int, warm_up: Callable[[], object]) -> None:
     if not hasattr(psutil, "RLIMIT_DATA"):
         raise CannotCap("On this system's CPU, only TensorFlow's memory can be capped.")
     warm_up()
+    _limit(host.reserved() + size)
+
+
+def lift() -> None:
+    """Where that is possible: on a CPU, plain JAX needs room for two steps at a size that `safe_fit` gives one."""
+    if hasattr(psutil, "RLIMIT_DATA"):
+        _limit(None)
+
+
+def _limit(size: int | None) -> None:
     process = psutil.Process()
-    process.rlimit(psutil.RLIMIT_DATA, (host.reserved() + size, process.rlimit(psutil.RLIMIT_DATA)[1]))
+    most = process.rlimit(psutil.RLIMIT_DATA)[1]
+    process.rlimit(psutil.RLIMIT_DATA, (size or most, most))

@@ -62,11 +62,12 @@ def _against_a_run_by_hand(model: Any, report: Any, data: tuple[Any, Any], epoch
     size = piece = report.requested_batch_size
     changes = {(event.epoch, event.step): event.new_batch_size for event in report.events if event.new_batch_size}
     expect(changes, "The batch has not been halved.")
+    capping.lift()
     by_hand = wide()
     for epoch, step in np.ndindex(epochs, len(data[0]) // size):
         piece = changes.get((epoch, step), piece)
         by_hand.optimizer.learning_rate = RATE * (piece / size) ** 0.5
-        for start in range(step * size, (step + 1) * size, piece):  # In `fit`, JAX would need room for two steps.
+        for start in range(step * size, (step + 1) * size, piece):
             by_hand.train_on_batch(*(array[start : start + piece] for array in data))
     return f"{_halved(report)}, {_compare(model.get_weights(), by_hand.get_weights())}"
 
@@ -140,8 +141,9 @@ def stream() -> str:
 def predict() -> str:
     _cap()
     model, (x, _) = wide(), wide_data(TOO_MANY * 2)
-    # On smaller batches, plain Keras would fill a capped CPU's heap with holes.
-    return _compare([safe_predict(model, x, TOO_MANY, verbose=0)], [model.predict(x, 1024, verbose=0)])
+    predictions = safe_predict(model, x, TOO_MANY, verbose=0)
+    capping.lift()
+    return _compare([predictions], [model.predict(x, 1024, verbose=0)])
 
 
 def estimate() -> str:
