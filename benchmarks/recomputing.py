@@ -26,6 +26,7 @@ import large
 import numpy as np
 
 from keras_memguard import backends
+from keras_memguard.core.segments import PLAIN, Way
 from keras_memguard.keras_internals import anatomy, trainers
 
 NAMES = ["transformer", "unet", "resnet", "stateful", "backbone"]
@@ -38,19 +39,20 @@ def make(name, xla):
     return model, x, y
 
 
-def stepper(job, share=0.0, remat=None):
+def stepper(job, way=PLAIN, remat=None):
     """A function that takes one step, and gives its peak in MiB and its seconds."""
     with keras.RematScope(remat) if remat else contextlib.nullcontext():
         model, x, y = job()
-    trainers.build(model, (x, y))
+    data, rows = keras.utils.pack_x_y_sample_weight(x, None if y is None else y.astype("float32")), large.rows_of(x)
+    trainers.build(model, data)
     model.make_train_function()
     engine = backends.active().engine(model, "train", model.train_function)
 
     def step():
         time.sleep(0.3)  # JAX gives back the last step's memory late.
         before, start = children.reset_high_water(), time.perf_counter()
-        with engine.standalone(), engine.recomputer.at(share, len(y)):
-            engine.run(engine.batch((x, y.astype("float32"))))
+        with engine.standalone(), engine.recomputer.at(way, rows // way.pieces):
+            engine.run(engine.batch(data))
         return (children.high_water() - before) / children.MIB, time.perf_counter() - start
 
     step()
@@ -85,7 +87,7 @@ def best_remat(job):
     peaks = {}
     for mode in REMAT_MODES:
         with contextlib.suppress(AssertionError):  # Not every mode works on every back end.
-            peaks[mode] = children.in_child(measure, job, [(0.0, mode)], 1)[0, 0]
+            peaks[mode] = children.in_child(measure, job, [(PLAIN, mode)], 1)[0, 0]
     return ", ".join(f"{mode} {peaks[mode]:.0f}" if mode in peaks else f"{mode} fails" for mode in REMAT_MODES)
 
 
@@ -98,7 +100,7 @@ if __name__ == "__main__":
     print("| Model | Peak, MiB | Less | Time | Under a cap | RematScope, MiB |", "| --- " * 6 + "|", sep="\n")
     for name in arguments.names or NAMES:
         job = functools.partial(make, name, arguments.xla)
-        (plain, seconds), (least, longer) = children.in_child(measure, job, [(0.0,), (1.0,)])
+        (plain, seconds), (least, longer) = children.in_child(measure, job, [(PLAIN,), (Way(1.0),)])
         row = [name, f"{plain:.0f} to {least:.0f}", f"{plain / least:.1f}x", f"{longer / seconds:.2f}x", "", ""]
         if not arguments.uncapped:
             cap = round(large.cap_between(least, plain) + children.in_child(state_of, job))

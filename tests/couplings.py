@@ -67,7 +67,7 @@ BY_SIZE = [dice, per_token, in_batch_negatives]
 
 def network(noisy):
     noise = [layers.BatchNormalization(), layers.Dropout(0.3, seed=1)] if noisy else []
-    return [layers.Dense(6, "tanh"), *noise, layers.Dense(3)]
+    return [keras.Sequential([layers.Dense(6, "tanh"), *noise, layers.Dense(3)])]
 
 
 def compiled(loss, rate=0.04, noisy=False, **options):

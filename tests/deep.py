@@ -268,3 +268,13 @@ def writing_to_inputs():
     return zoo.compiled(
         lambda: zoo.Chain(layers.Dense(8), Shift(), Block(), Block(), layers.Dense(1)), SGD(0.05), "mse"
     )
+
+
+def saturated():
+    """Without its logits, TensorFlow's cross-entropy is clipped, and this output learns nothing."""
+
+    def make():
+        head = layers.Dense(1, "sigmoid", bias_initializer=keras.initializers.Constant(25))
+        return zoo.Chain(*(keras.Sequential([*stack(), last]) for last in (layers.Dense(4), layers.Dense(4), head)))
+
+    return zoo.compiled(make, SGD(0.05), lambda y, z: keras.losses.binary_crossentropy(y * 0, z))

@@ -51,10 +51,15 @@ def above(rows, modes=("train", "test", "predict"), **options):
     return failing(lambda mode, batch: mode in modes and batch.rows > rows, **options)
 
 
+def unless_in_pieces(rows, **options):
+    """As `above`, but only the rows in a call of the model count: the whole batch's outputs fit."""
+    return above(rows, cured=lambda engine, batch: batch.rows <= rows * engine.recomputer.way.pieces, **options)
+
+
 def unless_recomputed(plain=0, recomputed=math.inf):
     """Training steps fit with so many rows as they are, and with so many if all is recomputed."""
     return above(
-        plain, ["train"], cured=lambda engine, batch: engine.recomputer.share == 1 and batch.rows <= recomputed
+        plain, ["train"], cured=lambda engine, batch: engine.recomputer.way.share == 1 and batch.rows <= recomputed
     )
 
 
@@ -114,7 +119,7 @@ def only_recomputed():
     foresee = foresight.Foresight.foresee
 
     def told(self, batch, sizes, *args):
-        if not self._engine.recomputer.share:
+        if not self._engine.recomputer.way:
             raise Stuck(sizes[-1])
         return foresee(self, batch, sizes, *args)
 

@@ -83,6 +83,15 @@ def cap_between(least, plain):
     return 0.9 * plain if BACKEND == "jax" else (least * plain) ** 0.5
 
 
+def cap_for(piece):
+    """Under it, a step on one piece fits, and one on two does not. JAX's compiler needs room beside it."""
+    return round(piece * 1.7) + (160 if BACKEND == "jax" else 0)
+
+
+def rows_of(x):
+    return len(keras.tree.flatten(x)[0])
+
+
 def train(job, cap=None, guarded=False, **options):
     """In a child: the variables after two steps, and the report. `cap` is in MiB, with the weights."""
     if cap and BACKEND == "tensorflow":
@@ -92,7 +101,7 @@ def train(job, cap=None, guarded=False, **options):
         children.cap(cap - sum(weight.nbytes for weight in values(model.weights)) // children.MIB)
     keras.utils.set_random_seed(0)
     history = (safe_fit if guarded else keras.Model.fit)(
-        model, x, y, len(y), 2, verbose=0, shuffle=False, **options
+        model, x, y, rows_of(x), 2, verbose=0, shuffle=False, **options
     )
     return values(model.variables), history.memguard if guarded else None
 

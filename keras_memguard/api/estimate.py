@@ -12,6 +12,7 @@ from keras_memguard import backends
 from keras_memguard.api.options import check_options
 from keras_memguard.core import MIB, check_count, halvings, interrupts, tolerating_faults
 from keras_memguard.core.errors import is_out_of_memory
+from keras_memguard.core.segments import Way
 from keras_memguard.data.sequence import ArraySequence
 from keras_memguard.data.streaming import count_rows
 from keras_memguard.keras_internals import anatomy, feed, trainers
@@ -172,7 +173,7 @@ def _measure(
     sizes = halvings(size, unit=engine.replicas) if resizable else [size]
     if recomputed and not engine.recomputer.is_possible:
         return fixed
-    with engine.standalone(), engine.recomputer.at(recomputed, size):
+    with engine.standalone(), engine.recomputer.at(Way(recomputed), size):
         # A compiler tries its kernels on the card, so it may itself run out of memory at the larger sizes.
         first = sizes if engine.has_analysis else sizes[-1:]
         largest = next((rows for rows in first if meter.measure(rows) is not None), None)

@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from keras_memguard.backends.devices import Devices
+from keras_memguard.backends.pieces import Pieces
 from keras_memguard.backends.probes import Probes
 from keras_memguard.backends.recomputer import Recomputer
 from keras_memguard.backends.tensors import Batch, Tensors, UnreadBatch
@@ -36,6 +37,7 @@ class Engine(ABC):
     variables: Variables
     probes: Probes[Any]
     recomputer: Recomputer[Any]
+    pieces: Pieces[Any]
     has_analysis = False  # Whether the compiler tells a step's memory, so that it need not be run to be measured.
     compiles_each_size = False  # If so, measuring at small sizes is slow.
     is_eager = True  # Whether each step runs the model's Python code anew.

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import keras
+import numpy as np
 
 from keras_memguard.backends.tensors import Batch
 from keras_memguard.backends.variables import SMALL
@@ -21,6 +22,8 @@ _ELEMENT_BYTES = 4
 _UNKNOWN_GROWTH = 1000  # Taken for activations against inputs where there is no forward pass to count, as in a GAN.
 # A training step holds at most this many times what a prediction allocates, and this many copies of the weights.
 _ACTIVATION_COPIES, _WEIGHT_COPIES = 4, 6
+# Accelerators multiply float32 in fewer bits, and choose their kernels by the batch size.
+_ROUNDING = {"half": 3e-2, "accelerator": 5e-3, "cpu": 1e-4}
 
 
 class Probes[E: Engine](ABC):
@@ -44,6 +47,22 @@ class Probes[E: Engine](ABC):
 
     def predictions(self, batch: Batch) -> list[Any]:
         return self.engine.tensors.arrays(self.aside(self.engine.predict, batch))
+
+    def is_close(self, a: Any, b: Any) -> bool:
+        """Whether two arrays of predictions differ by no more than rounding at two batch sizes makes them."""
+        engine = self.engine
+        # Ragged outputs are padded to their longest row.
+        common = tuple(slice(min(sizes)) for sizes in zip(a.shape, b.shape, strict=False))
+        if a.ndim != b.ndim or len(a) != len(b):
+            return False
+        a, b = a[common], b[common]
+        if a.dtype.kind in "OSUbiu":
+            return bool(np.array_equal(a, b))
+        a, b, halved = a.astype("float64"), b.astype("float64"), anatomy.is_half_precision(engine.model)
+        tolerance = _ROUNDING["half" if halved else "accelerator" if engine.devices.has_accelerator() else "cpu"]
+        finite = np.abs(a[np.isfinite(a)])
+        # JAX answers an index into other rows with NaN, so NaN everywhere proves nothing.
+        return (bool(finite.size) or not a.size) and np.allclose(a, b, 0, tolerance * finite.max(initial=0), True)
 
     def trace(self, inputs: Any) -> None:
         """Run every layer's `call` on shapes alone. The model's `compute_output_spec` would only ask the layers."""

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import keras
 
 from keras_memguard.core import segments, tolerating_faults
-from keras_memguard.core.segments import Part, Span
-from keras_memguard.keras_internals import anatomy, reach
-from keras_memguard.keras_internals.hooks import patched
-from keras_memguard.keras_internals.nodes import Bind, Nodes, graph_of
+from keras_memguard.core.segments import PLAIN, Part, Span, Way
+from keras_memguard.keras_internals import anatomy
+from keras_memguard.keras_internals.hooks import around_call, patched
+from keras_memguard.keras_internals.nodes import Bind, Nodes, Values, around_graph, graph_of, has_parts
 from keras_memguard.keras_internals.segment import Contents, Segment
-from keras_memguard.keras_internals.survey import Survey, around_call, around_graph, has_parts
+from keras_memguard.keras_internals.survey import Survey
 
 if TYPE_CHECKING:
     from keras_memguard.backends.engine import Engine
@@ -35,7 +35,7 @@ class Recomputer[E: Engine](ABC):
 
     def __init__(self, engine: E) -> None:
         self.engine: E = weakref.proxy(engine)
-        self.share = 0.0  # Of all that can be saved.
+        self.way = PLAIN
         # These two stay with the compiled steps, which a later call runs without tracing them.
         self._spans: dict[int, tuple[list[Span], int]] = engine.compiled.setdefault("spans", {})  # With the rows.
         self.refused: set[str] = engine.compiled.setdefault("refused", set())  # Layers that cannot be run twice.
@@ -66,13 +66,13 @@ class Recomputer[E: Engine](ABC):
         part.made = sum(self._sizes[start:])
 
     @contextlib.contextmanager
-    def at(self, share: float, rows: int) -> Iterator[None]:
-        """Within this, the engine's steps, of about so many rows, recompute."""
-        before, self.share, self._rows = self.share, share, rows
+    def at(self, way: Way, rows: int) -> Iterator[None]:
+        """Within this, the engine's steps run that way, with about so many rows in a call."""
+        before, self.way, self._rows = self.way, way, rows
         try:
             yield
         finally:
-            self.share = before
+            self.way = before
 
     @property
     def has_segments(self) -> bool:
@@ -86,8 +86,18 @@ class Recomputer[E: Engine](ABC):
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
+        with self.clearing(), self.engine.pieces.stepping() if self.way.pieces > 1 else self.cutting():
+            yield
+
+    def clearing(self) -> contextlib.AbstractContextManager[None]:
+        """After this, nothing is left of the segments that have run within it."""
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def cutting(self) -> Iterator[None]:
+        """Within this, calls are cut into segments."""
         with contextlib.ExitStack() as stack:
-            for layer in self._candidates if self.share else ():
+            for layer in self._candidates if self.way.share else ():
                 stack.enter_context(around_call(layer, self._outermost))
             yield
 
@@ -105,8 +115,7 @@ class Recomputer[E: Engine](ABC):
 
     @functools.cached_property
     def _candidates(self) -> list[Any]:
-        reached = (x for x in reach.attachments(self.engine.model) if isinstance(x, keras.Layer))
-        return list(filter(has_parts, anatomy.unique(x for layer in reached for x in anatomy.layers(layer))))
+        return list(filter(has_parts, anatomy.layers_in_reach(self.engine.model)))
 
     def _outermost(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._in_call or self._in_segment:
@@ -116,7 +125,7 @@ class Recomputer[E: Engine](ABC):
                 self._outlines[id(layer)] = self._survey(layer, call, (args, kwargs))
             spans, owners = self._outlines[id(layer)]
             stops: dict[int, dict[int, int]] = {}
-            for span in segments.first(spans, self.share):
+            for span in segments.first(spans, self.way.share):
                 if span.stop:
                     stops.setdefault(span.key, {})[span.start] = span.stop
                 else:
@@ -146,17 +155,11 @@ class Recomputer[E: Engine](ABC):
 
     def _run_graph(self, graph: Any, stops: dict[int, int], inputs: Any, bind: Bind) -> Any:
         nodes = self._nodes.get(id(graph)) or self._nodes.setdefault(id(graph), Nodes(graph))
-        values, start = nodes.begin(inputs), 0
-        while start < len(nodes):
-            stop = stops.get(start, start + 1)
-            run, given = functools.partial(nodes.run, start, stop, bind), nodes.read_by(values, start, stop)
-            values |= (
-                self._run((id(graph), start, stop), nodes.layers(start, stop), run, given)
-                if start in stops
-                else run(given)
-            )
-            values, start = nodes.live(values, stop), stop
-        return nodes.end(values)
+
+        def span(start: int, stop: int, run: Callable[[Values], Values], given: Values) -> Values:
+            return self._run((id(graph), start, stop), nodes.layers(start, stop), run, given)
+
+        return nodes.walk(inputs, bind, stops, span)
 
     def _run(self, key: tuple[int, int, int], layers: list[Any], function: Callable[[Any], Any], given: Any) -> Any:
         if self._in_segment:  # A shared layer is a segment in one place, and a part of one in another.

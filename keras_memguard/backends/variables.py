@@ -55,6 +55,10 @@ class Variables(ABC):
         """State that Keras does not track."""
         return []
 
+    def hold_others(self) -> list[Callable[[], object]]:
+        """Functions that put the framework's own optimizers back as they are now, apart from their slots."""
+        return []
+
     @abstractmethod
     def size(self, slot: Any) -> int: ...
 

@@ -24,6 +24,7 @@ class Coupling(NamedTuple):
     tie: Tie = Tie.MEAN
     subject: str = "the loss"
     summed: frozenset[int] = frozenset()  # The numbers of the compiled losses that are a `Tie.SUM`.
+    shift: float = 0.0  # The share by which pieces move a loss that changes with the size.
 
     @property
     def is_own_sum(self) -> bool:
@@ -37,7 +38,7 @@ class Coupling(NamedTuple):
 _FINDINGS = {
     Tie.MEAN: "is a mean over samples",
     Tie.SUM: "is a sum over samples, where Keras expects a mean",
-    Tie.UNTESTED: "could not be tested, and is taken to be a mean over samples",
+    Tie.UNTESTED: "could not be tested, and may not be a mean over samples",
     Tie.SIZE: "mixes the samples of a batch, so it changes with the batch size",
     Tie.NO_GRADIENT: "compares the samples of a batch, and has no usable gradient on as few as fit",
     Tie.ORDER: "depends on the order of the rows, so pieces would pair or rank them wrongly",
@@ -65,6 +66,15 @@ def differ(first: Any, second: Any, tolerance: float) -> bool:
     signs = _deals(count)
     distances = ((signs @ (both @ both.T)) * signs).sum(1)
     return bool(distances.argmax() == 0)
+
+
+def shift(whole: Any, pieces: Any) -> float:
+    """The share by which the values of a loss in pieces are off those for the whole batch.
+
+    >>> shift([2.0], [1.5])
+    0.25
+    """
+    return float(np.linalg.norm(np.subtract(whole, pieces)) / max(np.linalg.norm(whole), np.finfo("float32").tiny))
 
 
 def _deals(count: int) -> Any:

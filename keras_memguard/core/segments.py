@@ -12,6 +12,19 @@ _WORTH_IT = 0.8  # A segment keeps at most this share of what it makes.
 _PEAKS_TRIED = [2 ** (-step / 8) for step in range(1, 64)]  # As shares of all that the pass makes.
 
 
+class Way(NamedTuple):
+    """How a step spares memory for its batch, and leaves its loss as it is."""
+
+    share: float = 0.0  # Of all that segments can save.
+    pieces: int = 1  # That the rows of each call are dealt into.
+
+    def __bool__(self) -> bool:
+        return self != PLAIN
+
+
+PLAIN = Way()
+
+
 @dataclass
 class Part:
     """A layer's call, a graph of layers, or one node of such a graph. Sizes are bytes."""
@@ -46,10 +59,10 @@ def cut(whole: Part) -> list[Span]:
     >>> [(span.start, span.stop) for span in cut(chain)]
     [(0, 4), (4, 7), (7, 9)]
     """
-    best = _cut(whole, whole.made, _Way())
+    best = _cut(whole, whole.made, _Cutting())
     for most in (whole.made * share for share in _PEAKS_TRIED):
         if most < best.peak:
-            if (way := _cut(whole, most, _Way())).peak > most:
+            if (way := _cut(whole, most, _Cutting())).peak > most:
                 break  # A lower peak would take many small segments, whose boundaries cost more than it seems.
             best = way
     return list(best.spans)
@@ -75,23 +88,23 @@ def least_share(least: float, plain: float, room: float) -> float:
     return 1.0 if room <= least else max(math.ceil((plain - room) / (plain - least) * SHARES), 1) / SHARES
 
 
-class _Way(NamedTuple):
+class _Cutting(NamedTuple):
     """One way to cut the pass up to some point."""
 
     kept: int = 0
     peak: int = 0
     spans: tuple[Span, ...] = ()
 
-    def then(self, made: int, span: Span | None = None) -> _Way:
+    def then(self, made: int, span: Span | None = None) -> _Cutting:
         peak = max(self.peak, self.kept + made)
         return (
-            _Way(self.kept + span.kept, peak, (*self.spans, span))
+            _Cutting(self.kept + span.kept, peak, (*self.spans, span))
             if span
-            else _Way(self.kept + made, peak, self.spans)
+            else _Cutting(self.kept + made, peak, self.spans)
         )
 
 
-def _cut(whole: Part, most: float, before: _Way) -> _Way:
+def _cut(whole: Part, most: float, before: _Cutting) -> _Cutting:
     """The way that keeps the least, of those that pass a peak of `most` bytes by the least."""
     best = [before]  # For each number of parts from the first on.
     for stop, last in enumerate(whole.parts, 1):

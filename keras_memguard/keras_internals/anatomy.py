@@ -49,6 +49,11 @@ def layers(model: Any) -> list[Any]:
     return model._flatten_layers()
 
 
+def layers_in_reach(model: Any) -> list[Any]:
+    """Also those that the user's code calls without the model owning them."""
+    return unique(x for layer in reach.attachments(model) if isinstance(layer, keras.Layer) for x in layers(layer))
+
+
 def unique(values: Iterable[Any]) -> list[Any]:
     return list({id(value): value for value in values}.values())
 
@@ -211,14 +216,11 @@ def sees_one_value(batch_norm: Any) -> bool:
     return all(size == 1 for size in shape[1:])
 
 
-def is_random(model: Any) -> bool:
-    """Whether any layer draws random numbers in training."""
-    rates = ("rate", "dropout", "recurrent_dropout")
-    for layer in layers(model):
-        given = [getattr(layer, name) for name in rates if isinstance(getattr(layer, name, None), int | float)]
-        if layer._seed_generators and (any(given) or not given):
-            return True
-    return False
+def is_random(layer: Any) -> bool:
+    """Whether the layer itself draws random numbers in training."""
+    rates = (getattr(layer, name, None) for name in ("rate", "dropout", "recurrent_dropout"))
+    given = [rate for rate in rates if isinstance(rate, int | float)]
+    return bool(layer._seed_generators) and (any(given) or not given)
 
 
 def fixed_batch_size(model: Any) -> int | None:

@@ -10,6 +10,7 @@ from keras_memguard.keras_internals.reach import codes
 
 # By module under `keras.src`, the attributes, local variables and keys that it has to use.
 USED = {
+    "activations.activations": "_keras_logits",
     "backend.common.global_state": "GLOBAL_STATE_TRACKER get_global_attribute set_global_attribute",
     "backend.common.masking": "get_keras_mask set_keras_mask",
     "backend.common.name_scope": "name_scope_stack",

@@ -1,6 +1,7 @@
 """Attributes that are put on a Keras object for a while, past its tracking of variables."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -35,6 +36,21 @@ def patched(target: Any, **attributes: Any) -> Iterator[None]:
     finally:
         _set(target, before)
         del _patches.active[depth:]
+
+
+def _call_name(layer: Any) -> str:
+    return "quantized_call" if layer.quantization_mode else "call"
+
+
+def call_of(layer: Any) -> Callable[..., Any]:
+    return getattr(layer, _call_name(layer))
+
+
+def around_call(layer: Any, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Within this, the layer runs `wrapper(layer, call, args, kwargs)` in place of its `call`."""
+    call = call_of(layer)
+    wrapped = functools.wraps(call)(lambda *args, **kwargs: wrapper(layer, call, args, kwargs))
+    return patched(layer, **{_call_name(layer): wrapped})
 
 
 def handing_over(call: Callable[..., Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

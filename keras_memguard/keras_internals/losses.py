@@ -244,13 +244,3 @@ def _function_name(loss: Any) -> str | None:
     if reach.is_users(loss) or reach.is_users(function) or getattr(loss, "axis", -1) != -1:
         return None
     return getattr(function, "__name__", None)
-
-
-def mixing_rows(model: Any) -> str | None:
-    """The name of a compiled loss of Keras's that mixes the samples of a batch, whatever they are."""
-    for loss in anatomy.losses(model):
-        function, axis = getattr(loss, "fn", loss), getattr(loss, "axis", None)
-        overlaps = function in (keras.losses.dice, keras.losses.tversky)
-        if function is keras.losses.circle or (overlaps and (axis is None or 0 in keras.tree.flatten(axis))):
-            return function.__name__
-    return None

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import numbers
+import pickle
 import random
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -54,6 +55,18 @@ class PythonState:
 
         return restore
 
+    def fingerprint(self) -> list[Any]:
+        """It is equal to an earlier one, which is still held, only if the state has stayed as it was."""
+        held = [(name, value) for owner in self._owners for name, value in vars(owner).items()]
+        states = [
+            x.getstate() if x is random else np.random.get_state() if x is np.random else x
+            for x in self._generators
+        ]
+        return [
+            pickle.dumps(states),
+            *((name, _Same(x)) for name, value in held for x in _opened(value) if _is_value(x)),
+        ]
+
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
         restore = self.hold()
@@ -61,6 +74,25 @@ class PythonState:
             yield
         finally:
             restore()
+
+
+class _Same:
+    """Compares by identity, as tensors do not."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: Any) -> bool:
+        return self.value is other.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def _opened(value: Any) -> list[Any]:
+    if not isinstance(value, dict | list | tuple | set | deque):
+        return [value]
+    return [x for item in (value.values() if isinstance(value, dict) else value) for x in _opened(item)]
 
 
 def _hold_generator(generator: Any) -> Restore:

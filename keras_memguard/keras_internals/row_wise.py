@@ -31,6 +31,7 @@ _PACKAGES = (
     "reshaping",
     "rnn",
 )
+_RANDOM = ("attention", "regularization", "rnn")  # Those with Dropout and its kin.
 _AXES = ("axis", "axes", "_attention_axes")
 _ANY_RANK = (keras.layers.InputLayer, keras.layers.Reshape, keras.layers.Rescaling)
 
@@ -40,6 +41,40 @@ def is_row_wise(model: Any) -> bool:
     if anatomy.overrides(model, "predict_step") or anatomy.fixed_batch_size(model):
         return False
     return all(map(_is_row_wise, anatomy.layers(model)))
+
+
+def is_known(layer: Any) -> bool:
+    """Whether it may run in pieces without a test."""
+    return all(_is_row_wise(x) and is_repeatable(x) and not x.activity_regularizer for x in anatomy.layers(layer))
+
+
+def is_repeatable(layer: Any) -> bool:
+    """Not if it exchanges values with other replicas, writes its own weight, or keeps state in gradients."""
+    is_float8 = any(weight.overwrite_with_gradient for weight in anatomy.own_weights(layer))
+    return not (
+        getattr(layer, "synchronized", False) or isinstance(layer, keras.layers.SpectralNormalization) or is_float8
+    )
+
+
+def may_vary(layer: Any) -> bool:
+    """BatchNorm and Dropout. They are all over a model, so they run in pieces though that changes their result."""
+    packages = tuple(f"keras.src.layers.{package}" for package in _RANDOM)
+    kinds = keras.layers.BatchNormalization | keras.layers.TorchModuleWrapper
+    return isinstance(layer, kinds) or type(layer).__module__.startswith(packages)
+
+
+def changes_in_pieces(layers: list[Any]) -> list[str]:
+    """How training these layers on pieces differs from training them on the whole batch."""
+    wrappers = (x for x in layers if isinstance(x, keras.layers.TorchModuleWrapper))
+    modules = " ".join(type(module).__name__ for wrapper in wrappers for module in wrapper.module.modules())
+    found = []
+    if "BatchNorm" in modules or any(
+        isinstance(x, keras.layers.BatchNormalization) and x.trainable for x in layers
+    ):
+        found.append("BatchNorm normalizes each piece by its own statistics")
+    if "Dropout" in modules or any(map(anatomy.is_random, layers)):
+        found.append("Dropout and other random layers draw different masks")
+    return found
 
 
 def _is_row_wise(layer: Any) -> bool:

@@ -53,10 +53,12 @@ class _Sandbox(keras.StatelessScope):
         super().__init__(collect_losses=not outer or outer.collect_losses, initialize_variables=False)
         self.state_mapping, self._is_nested = dict(outer.state_mapping) if outer else {}, bool(outer)
         self.changes_weights = False
+        self.written: set[int] = set()  # The ids of variables.
 
     def add_update(self, update: tuple[Any, Any]) -> None:
         # No gradient passes through a real assignment. What is read after one still counts for the variable.
         variable, value = update
+        self.written.add(id(variable))
         self.changes_weights |= variable.trainable and not self._is_nested
         super().add_update((variable, value if self._is_nested else keras.ops.stop_gradient(value)))
 
@@ -64,7 +66,7 @@ class _Sandbox(keras.StatelessScope):
 class Segment:
     """`function(arguments)`. Its inputs are the distinct tensors of `tensor_type` among the arguments.
 
-    Its outputs are the float tensors in its result, and the losses that it adds.
+    Its outputs are the float tensors in its result, their logits, and the losses that it adds.
     """
 
     def __init__(
@@ -72,13 +74,26 @@ class Segment:
     ) -> None:
         self.contents, self._function, self._tensor_type = contents, function, tensor_type
         self._arguments, self._layout = arguments, keras.tree.map_structure(lambda leaf: leaf, arguments)
-        self.inputs = anatomy.unique(x for x in keras.tree.flatten(arguments) if isinstance(x, tensor_type))
-        self._masks = list(map(get_keras_mask, self.inputs))  # Attention takes them off its inputs.
+        self.leaves = keras.tree.flatten(arguments)
+        self.inputs = anatomy.unique(filter(self.is_tensor, self.leaves))
+        self.masks = list(map(get_keras_mask, self.inputs))  # Attention takes them off its inputs.
         self._scopes = _copied(vars(global_state.GLOBAL_STATE_TRACKER))
         self._before = _Sandbox(get_stateless_scope())
         self._trainable = [layer._trainable for layer in contents.layers]  # It decides what BatchNorm does.
         self._python = [state.hold() for state in contents.python]
         self.changes_weights = False  # Known once it has run `again`.
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, self._tensor_type)
+
+    def within(self, context: Callable[[], contextlib.AbstractContextManager[Any]]) -> Segment:
+        def function(arguments: Any) -> Any:
+            with context():
+                return self._function(arguments)
+
+        other = copy.copy(self)
+        other._function = function
+        return other
 
     def run(self, reroute: Callable[[list[Any]], list[Any]]) -> Any:
         """The real run. `reroute` gives the tensors that stand in for its outputs from then on."""
@@ -90,27 +105,40 @@ class Segment:
         for output in outputs:
             if id(output) in new and (mask := get_keras_mask(output)) is not None:
                 set_keras_mask(new[id(output)], mask)
+            if id(output) in new and (logits := logits_of(output)) is not None:
+                set_logits(new[id(output)], new.get(id(logits), logits))
         for layer in self.contents.with_losses if losses else ():
             _replace_losses(layer, new)
         return _replaced(result, new) if new else result
 
     def again(self, inputs: list[Any], values: list[tuple[Any, Any]]) -> list[Any]:
         """The outputs for these `inputs`. `values` pairs variables with what they held before the real run."""
-        with self._as_before(), copy.copy(self._before) as scope:
-            scope.losses = []
-            scope.state_mapping = scope.state_mapping | {id(variable): value for variable, value in values}
-            for x, mask in zip(inputs, self._masks, strict=True):
-                if mask is not None:
-                    set_keras_mask(x, mask)
-            result = self._function(_replaced(self._layout, dict(zip(map(id, self.inputs), inputs, strict=True))))
+        with self.sandbox(values) as scope:
+            result = self.call(inputs, self.masks)
             self.changes_weights = scope.changes_weights
             return self._outputs(result, self._losses())
+
+    @contextlib.contextmanager
+    def sandbox(self, values: list[tuple[Any, Any]]) -> Iterator[_Sandbox]:
+        """Within this, all is as it was when the segment was made, and nothing lasts."""
+        with self._as_before(), copy.copy(self._before) as scope:
+            scope.losses, scope.written = [], set()
+            scope.state_mapping = scope.state_mapping | {id(variable): value for variable, value in values}
+            yield scope
+
+    def call(self, inputs: list[Any], masks: list[Any]) -> Any:
+        """The function's result for other inputs, within the `sandbox`."""
+        for x, mask in zip(inputs, masks, strict=True):
+            if mask is not None:
+                set_keras_mask(x, mask)
+        return self._function(_replaced(self._layout, dict(zip(map(id, self.inputs), inputs, strict=True))))
 
     def _losses(self) -> list[Any]:
         return [loss for layer in self.contents.with_losses for loss in layer._get_own_losses()]
 
     def _outputs(self, result: Any, losses: list[Any]) -> list[Any]:
-        return [x for x in keras.tree.flatten(result) + losses if isinstance(x, self._tensor_type) and is_float(x)]
+        floats = [x for x in keras.tree.flatten(result) + losses if self.is_tensor(x) and is_float(x)]
+        return floats + [logits for logits in map(logits_of, floats) if logits is not None]
 
     @contextlib.contextmanager
     def _as_before(self) -> Iterator[None]:
@@ -135,6 +163,19 @@ class Segment:
 
 def is_float(tensor: Any) -> bool:
     return any(kind in str(tensor.dtype) for kind in ("float", "complex"))
+
+
+def logits_of(tensor: Any) -> Any:
+    """On TensorFlow, a cross-entropy skips the sigmoid or softmax that has made a tensor, and so is not clipped."""
+    if keras.backend.backend() != "tensorflow":
+        return None
+    operation = getattr(tensor, "op", None)
+    is_squashed = operation and operation.type in ("Sigmoid", "Softmax")
+    return getattr(tensor, "_keras_logits", operation.inputs[0] if operation and is_squashed else None)
+
+
+def set_logits(tensor: Any, logits: Any) -> None:
+    tensor._keras_logits = logits
 
 
 def _copied(scopes: dict[str, Any]) -> dict[str, Any]:

@@ -11,45 +11,11 @@ import keras
 
 from keras_memguard.core.segments import Part
 from keras_memguard.keras_internals import anatomy
-from keras_memguard.keras_internals.hooks import Hook, patched
-from keras_memguard.keras_internals.nodes import RUNNER, Bind, Nodes, graph_of
+from keras_memguard.keras_internals.hooks import around_call, patched
+from keras_memguard.keras_internals.nodes import Bind, Nodes, Values, around_graph, graph_of, has_parts
+from keras_memguard.keras_internals.row_wise import is_repeatable
 
 type Weigh = Callable[[Part], AbstractContextManager[Any]]  # Counts what is made within it towards the part.
-
-
-def has_parts(layer: Any) -> bool:
-    """Keras's own layers count as one, as they may call their sub-layers in a loop or past `__call__`."""
-    is_open = isinstance(layer, keras.Model) or not type(layer).__module__.startswith("keras.")
-    return is_open and bool(layer._layers or graph_of(layer))
-
-
-def around_call(layer: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Within this, the layer runs `wrapper(layer, call, args, kwargs)` in place of its `call`."""
-    name = "quantized_call" if layer.quantization_mode else "call"
-    call = getattr(layer, name)
-    return patched(
-        layer, **{name: functools.wraps(call)(lambda *args, **kwargs: wrapper(layer, call, args, kwargs))}
-    )
-
-
-@contextlib.contextmanager
-def around_graph(graph: Any, wrapper: Callable[[Any, Bind], Any]) -> Iterator[None]:
-    """Within this, a functional model runs `wrapper(inputs, bind)` for this thread, unless asked for shapes."""
-    plain = getattr(graph, RUNNER)
-
-    def run(inputs: Any, operation_fn: Bind = lambda operation: operation, call_fn: Any = None) -> Any:
-        return plain(inputs, operation_fn, call_fn) if call_fn else wrapper(inputs, operation_fn)
-
-    hook = Hook(graph, RUNNER, run)
-    try:
-        yield
-    finally:
-        hook.remove()
-
-
-def _is_repeatable(layer: Any) -> bool:
-    """One kind exchanges values with other replicas, and the other writes the weight that it is about to use."""
-    return not (getattr(layer, "synchronized", False) or isinstance(layer, keras.layers.SpectralNormalization))
 
 
 class Survey:
@@ -59,7 +25,7 @@ class Survey:
         self.owners: dict[int, Any] = {}  # The layers and graphs, by the keys of their parts.
         self._open: list[Part] = []
         self._in_leaf = False
-        self._unrepeatable = {id(layer) for layer in anatomy.layers(root) if not _is_repeatable(layer)}
+        self._unrepeatable = {id(layer) for layer in anatomy.layers(root) if not is_repeatable(layer)}
 
     def watch(self, call: Callable[[], Any]) -> Any:
         with contextlib.ExitStack() as stack:
@@ -95,14 +61,15 @@ class Survey:
 
     def _graph(self, graph: Any, inputs: Any, bind: Bind) -> Any:
         self.owners[id(graph)], nodes = graph, Nodes(graph)
-        values = nodes.begin(inputs)
+
+        def node(start: int, stop: int, run: Callable[[Values], Values], given: Values) -> Values:
+            with self._entered(Part()) as part:
+                made = run(given)
+            part.outputs = [(_nbytes(x), nodes.last_reader(key)) for key, x in made.items()]
+            return made
+
         with self._entered(Part(id(graph), is_graph=True)):
-            for position in range(len(nodes)):
-                with self._entered(Part()) as part:
-                    made = nodes.run(position, position + 1, bind, values)
-                part.outputs = [(_nbytes(x), nodes.last_reader(key)) for key, x in made.items()]
-                values = nodes.live(values | made, position + 1)
-        return nodes.end(values)
+            return nodes.walk(inputs, bind, nodes.singly(), node)
 
 
 def _nbytes(value: Any) -> int:

@@ -1,10 +1,9 @@
 """Bend what a step's optimizers and BatchNorm layers do, while it is traced or run eagerly."""
 
 import contextlib
-import functools
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -13,7 +12,8 @@ from keras import ops
 
 from keras_memguard.keras_internals import anatomy, reach
 from keras_memguard.keras_internals.check import changed
-from keras_memguard.keras_internals.hooks import patched
+from keras_memguard.keras_internals.hooks import around_call, patched
+from keras_memguard.keras_internals.row_wise import may_vary
 
 _SUMMARY = 251  # Numbers for each gradient. A prime, so that no axis of a weight lines up with it.
 _LOSS_SCALE = 128.0  # Keeps float16 gradients clear of both underflow and overflow.
@@ -129,17 +129,20 @@ def _summary(gradient: Any) -> Any:
     return ops.stop_gradient(flat)
 
 
-@contextlib.contextmanager
-def steadied(model: Any) -> Iterator[None]:
-    """Within this, BatchNorm and Keras's random layers act as in inference, whatever they are told."""
+def steadied(model: Any) -> contextlib.AbstractContextManager[None]:
+    """Within this, BatchNorm and Keras's random layers act as in inference."""
+    layers = anatomy.layers(model)
+    return inferring(x for x in layers if may_vary(x) or (x._seed_generators and not reach.is_users(x)))
 
-    def inferring(call: Any, *args: Any, **kwargs: Any) -> Any:
+
+@contextlib.contextmanager
+def inferring(layers: Iterable[Any]) -> Iterator[None]:
+    """Within this, the layers act as in inference, whatever they are told."""
+
+    def untold(layer: Any, call: Any, args: Any, kwargs: Any) -> Any:
         return call(*args, **kwargs | dict.fromkeys(kwargs.keys() & {"training"}, False))
 
-    varying = (keras.layers.BatchNormalization, keras.layers.TorchModuleWrapper)
     with contextlib.ExitStack() as stack:
-        for layer in anatomy.layers(model):
-            if isinstance(layer, varying) or (layer._seed_generators and not reach.is_users(layer)):
-                call = functools.update_wrapper(functools.partial(inferring, layer.call), layer.call)
-                stack.enter_context(patched(layer, call=call))
+        for layer in layers:
+            stack.enter_context(around_call(layer, untold))
         yield

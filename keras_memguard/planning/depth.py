@@ -4,7 +4,7 @@ import functools
 import math
 
 from keras_memguard.backends import Batch, Engine
-from keras_memguard.core.segments import least_share
+from keras_memguard.core.segments import Way, least_share
 from keras_memguard.keras_internals import anatomy
 from keras_memguard.planning.foresight import Foresight
 from keras_memguard.planning.meters import Meter, meter_for
@@ -60,7 +60,7 @@ class Depth:
         return self._foresight.forecast(batch, bound, need, limit)._replace(recomputed=share)
 
     def findings(self, rows: int) -> Recomputed:
-        with self._engine.recomputer.at(1.0, rows):
+        with self._engine.recomputer.at(Way(1.0), rows):
             need = self._needs.get(rows) or self._foresight.measured.needs.get(rows)
         recomputer = self._engine.recomputer
         return Recomputed(recomputer.is_possible, recomputer.has_segments, need, sorted(recomputer.refused))
@@ -68,6 +68,6 @@ class Depth:
     def _measure(self, batch: Batch, rows: int, share: float) -> Meter:
         self._undo.drop()
         meter = meter_for(self._engine, self._undo, functools.partial(batch.cut, 0))
-        with self._engine.recomputer.at(share, rows):
+        with self._engine.recomputer.at(Way(share), rows):
             meter.measure(rows)
         return meter

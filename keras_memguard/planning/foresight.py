@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from keras_memguard.backends import Batch, Engine
 from keras_memguard.core import MIB, Options, tolerating_faults
+from keras_memguard.core.segments import Way
 from keras_memguard.keras_internals import anatomy
 from keras_memguard.memory import heap, host
 from keras_memguard.planning.budget import Budget, budget, room_to_read
@@ -33,15 +34,15 @@ class Foresight:
 
     def __init__(self, engine: Engine, undo: Undo, options: Options, kept: Callable[[], int]) -> None:
         self._engine, self._undo, self._options, self._kept = engine, undo, options, kept
-        self._trials_fail: set[float] = set()  # At these shares recomputed, for some other reason than memory.
+        self._trials_fail: set[Way] = set()  # For some other reason than memory.
         self._has_failed = False
         self._tight: heap.Tight | None = None
-        self._measured: dict[float, Measured] = {}
+        self._measured: dict[Way, Measured] = {}
 
     @property
     def measured(self) -> Measured:
-        """For the share that is being recomputed."""
-        return self._measured.get(self._engine.recomputer.share, Measured())
+        """For the way in which steps now run."""
+        return self._measured.get(self._engine.recomputer.way, Measured())
 
     def budget(self) -> Budget | None:
         return budget(self._engine.devices, self._options.memory_limit)
@@ -66,7 +67,7 @@ class Foresight:
             # Where failing is harmless, measure first only if that is quicker than a failure.
             if (
                 limit.hard or failed or not engine.compiles_each_size
-            ) and engine.recomputer.share not in self._trials_fail:
+            ) and engine.recomputer.way not in self._trials_fail:
                 fit, need = self._measure(
                     batch, sizes[:1] if obstacle(None) else sizes, limit, before, failed, obstacle
                 )
@@ -147,11 +148,11 @@ class Foresight:
                 fit = largest_fit(meter, sizes[sizes.index(fit) :], room.for_piece)
             measured = True
         if not measured:
-            self._trials_fail.add(self._engine.recomputer.share)
+            self._trials_fail.add(self._engine.recomputer.way)
             return sizes[0], math.inf
         needs = {size: meter.with_scratch(size) for size in sizes if meter.needs and size not in meter.failures}
         line = meter.line()
-        self._measured[self._engine.recomputer.share] = Measured(
+        self._measured[self._engine.recomputer.way] = Measured(
             needs, frozenset(meter.needs), line and line[1], meter.failure
         )
         gets_its_try = not (limit.hard or failed) and needs.get(batch.rows, math.inf) <= room.limit.worth_a_try

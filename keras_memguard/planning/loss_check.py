@@ -39,10 +39,10 @@ class LossCheck:
         if not own and not gathered and not losses.are_per_row(model, batch.target_shapes):
             found = self._test_outputs(batch, cuts[0][1])
         if found.tie < Tie.NO_GRADIENT and (own or found.tie == Tie.UNTESTED or losses.adds_losses(model)):
-            tie = self._test_step(batch, cuts, found.summed)
+            tie, shift = self._test_step(batch, cuts, found.summed)
             tie = Tie.SIZE if tie == Tie.SUM and found.summed else tie  # Those sums had been allowed for.
             if tie > found.tie or found.tie == Tie.UNTESTED:
-                return Coupling(tie, "the model's own loss" if own else "the model's loss", found.summed)
+                return Coupling(tie, "the model's own loss" if own else "the model's loss", found.summed, shift)
         return found
 
     def _test_outputs(self, batch: Batch, size: int) -> Coupling:
@@ -60,11 +60,12 @@ class LossCheck:
             let_go(error)
         return Coupling(Tie.UNTESTED)
 
-    def _test_step(self, batch: Batch, cuts: Cuts, summed: frozenset[int]) -> Tie:
+    def _test_step(self, batch: Batch, cuts: Cuts, summed: frozenset[int]) -> tuple[Tie, float]:
         # A step rounds as its coarsest layer does.
         tolerance = max(
             _HALF_TOLERANCES.get(x.compute_dtype, _TOLERANCE) for x in anatomy.layers(self._engine.model)
         )
         with tolerating_faults(), self._undo.trial():
-            return StepProbe(self._engine, tolerance, summed).test(batch, cuts)
-        return Tie.UNTESTED
+            tie = (probe := StepProbe(self._engine, tolerance, summed)).test(batch, cuts)
+            return tie, probe.shift(batch, cuts) if tie == Tie.SIZE and self._engine.mode == "train" else 0.0
+        return Tie.UNTESTED, 0.0

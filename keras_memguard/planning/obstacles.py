@@ -13,8 +13,6 @@ from keras_memguard.memory import host
 
 TO_COMPILE = 32 * MIB  # With less, the compiler itself may end the process.
 _ROWS = 8
-# Accelerators multiply float32 in fewer bits, and choose their kernels by the batch size.
-_ROUNDING = {"half": 3e-2, "accelerator": 5e-3, "cpu": 1e-4}
 _COUPLED = "the samples of a batch affect each other's predictions"
 _NOT_BY_ROW = "the model's outputs do not have one row for each sample"
 
@@ -27,6 +25,15 @@ def default_floor(engine: Engine) -> int:
 
 def plain_obstacle(engine: Engine, batch: Batch) -> str | None:
     """Why the batch cannot be split, as far as can be seen without running the model."""
+    if engine.mode == "train" and (name := engine.foreign_optimizer()):
+        return (
+            fixed_rows(engine, batch) or f"the rate of {name}, which is not a Keras optimizer, cannot be rescaled"
+        )
+    return fixed_rows(engine, batch)
+
+
+def fixed_rows(engine: Engine, batch: Batch) -> str | None:
+    """Why the model cannot even be called on fewer rows."""
     model = engine.model
     if stateful := next((x for x in anatomy.layers(model) if getattr(x, "stateful", False)), None):
         return f"layer {stateful.name!r} is stateful, and each row carries its state into the next batch"
@@ -34,8 +41,6 @@ def plain_obstacle(engine: Engine, batch: Batch) -> str | None:
         return f"the model's input has a fixed batch size of {size}"
     if any(shape[:1] != (batch.rows,) for shape in batch.shapes):
         return f"the arrays of a batch are of unequal length, with shapes {list(batch.shapes)}"
-    if engine.mode == "train" and (name := engine.foreign_optimizer()):
-        return f"the rate of {name}, which is not a Keras optimizer, cannot be rescaled"
     return None
 
 
@@ -124,10 +129,9 @@ def _compare(engine: Engine, few: Batch) -> str | None:
         if not own_loss:  # A scalar, such as a VAE's KL term, is fine to train on.
             return _NOT_BY_ROW
     rows = [i for i, output in enumerate(start) if output.ndim]
-    tolerance = _tolerance(engine)
 
     def alike(a: list[Any], at: slice, b: list[Any]) -> bool:
-        return all(_close(a[i][at], b[i][:half], tolerance) for i in rows)
+        return all(engine.probes.is_close(a[i][at], b[i][:half]) for i in rows)
 
     if alike(whole, slice(half), start) and alike(whole, slice(half, None), end):
         return None
@@ -139,22 +143,3 @@ def _compare(engine: Engine, few: Batch) -> str | None:
     if is_random and alike(whole, slice(half), predict(_doubled(few))):
         return None
     return _COUPLED
-
-
-def _tolerance(engine: Engine) -> float:
-    halved = anatomy.is_half_precision(engine.model)
-    return _ROUNDING["half" if halved else "accelerator" if engine.devices.has_accelerator() else "cpu"]
-
-
-def _close(a: Any, b: Any, tolerance: float) -> bool:
-    # Ragged outputs are padded to their longest row.
-    common = tuple(slice(min(sizes)) for sizes in zip(a.shape, b.shape, strict=False))
-    if a.ndim != b.ndim or len(a) != len(b):
-        return False
-    a, b = a[common], b[common]
-    if a.dtype.kind in "OSUbiu":
-        return bool(np.array_equal(a, b))
-    a, b = a.astype("float64"), b.astype("float64")
-    finite = np.abs(a[np.isfinite(a)])
-    # JAX answers an index into other rows with NaN, so NaN everywhere proves nothing.
-    return (bool(finite.size) or not a.size) and np.allclose(a, b, 0, tolerance * finite.max(initial=0), True)

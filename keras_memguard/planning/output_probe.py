@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_memguard.backends import Batch, Engine
 from keras_memguard.core import even_cuts, halvings
-from keras_memguard.core.coupling import Coupling, Tie, both_ends, differ, shuffled
+from keras_memguard.core.coupling import Coupling, Tie, both_ends, differ, shift, shuffled
 from keras_memguard.keras_internals import anatomy, losses
 
 _MOST_ROWS = 256  # A contrastive loss takes the square of this.
@@ -39,12 +39,12 @@ class OutputProbe:
 
     def test(self, found: list[Any], size: int) -> Coupling:
         compiled = losses.compiled(self._engine.model)
-        ties = [self._test(loss, arguments, size) for loss, arguments in zip(compiled, found, strict=True)]
-        worst = ties.index(max(ties))
+        ties, shifts = zip(*(self._test(*pair, size) for pair in zip(compiled, found, strict=True)), strict=True)
+        worst = max(range(len(ties)), key=lambda i: (ties[i], shifts[i]))
         summed = frozenset(i for i, tie in enumerate(ties) if tie == Tie.SUM)
-        return Coupling(ties[worst], f"the loss '{losses.name_of(compiled[worst])}'", summed)
+        return Coupling(ties[worst], f"the loss '{losses.name_of(compiled[worst])}'", summed, shifts[worst])
 
-    def _test(self, loss: Any, arguments: dict[str, Any], size: int) -> Tie:
+    def _test(self, loss: Any, arguments: dict[str, Any], size: int) -> tuple[Tie, float]:
         engine, rows = self._engine, len(keras.tree.flatten(arguments["y_pred"])[0])
         # An untrained model gives every row much the same output, on which any order would look alike.
         rng = np.random.default_rng(0)
@@ -77,17 +77,18 @@ class OutputProbe:
         order = shuffled(rows, rows)
         other_value, other_gradient, _ = measure(order)
         if differs(other_value, other_gradient[np.argsort(order)]):
-            return Tie.ORDER
+            return Tie.ORDER, 0.0
         pieces = [measure(np.arange(*cut)) for cut in even_cuts(rows, max(-(-rows // size), 2))]
         total = sum(divisor for *_, divisor in pieces)
         for tie in (Tie.MEAN, Tie.SUM):
             shares = [1.0 if tie == Tie.SUM or anatomy.is_summed(loss) else d / total for *_, d in pieces]
             parts = [(v * share, g * share) for (v, g, _), share in zip(pieces, shares, strict=True)]
             if not differs(sum(v for v, _ in parts), np.concatenate([g for _, g in parts])):
-                return tie
+                return tie, 0.0
         largest = np.max([np.abs(g).max() for _, g, _ in pieces])
         unusable = gradient.any() and not _NO_GRADIENT * np.abs(gradient).max() < largest < np.inf
-        return Tie.NO_GRADIENT if unusable and size < rows else Tie.SIZE
+        moved = shift(value, sum(v * (1 if anatomy.is_summed(loss) else d / total) for v, _, d in pieces))
+        return Tie.NO_GRADIENT if unusable and size < rows else Tie.SIZE, moved
 
 
 class Inconclusive(Exception):

@@ -10,7 +10,8 @@ from keras_memguard.core import MIB, Cuts, Options, classify, even_cuts
 from keras_memguard.core.coupling import Coupling
 from keras_memguard.core.cuts import cuts_at
 from keras_memguard.core.errors import bytes_asked
-from keras_memguard.core.segments import SHARES
+from keras_memguard.core.segments import SHARES, Way
+from keras_memguard.keras_internals import anatomy
 from keras_memguard.memory.tracebacks import let_go
 from keras_memguard.planning import foresight, inquest, obstacles
 from keras_memguard.planning.depth import Depth, NothingSaved
@@ -20,6 +21,7 @@ from keras_memguard.planning.loss_check import LossCheck
 from keras_memguard.planning.search import Experience
 from keras_memguard.planning.stuck import Shortfall, Stuck
 from keras_memguard.planning.watch import Watch
+from keras_memguard.planning.whole_batch import WholeBatch
 from keras_memguard.state.undo import Undo
 from keras_memguard.strategies import Forecast, Plan, Whole
 
@@ -39,6 +41,7 @@ class Planner:
         self._foresight = Foresight(engine, undo, options, self._in_pieces.extra_bytes)
         self._depth = Depth(engine, undo, self._foresight)
         self._ladder = Ladder(engine, options, experience)
+        self._whole_batch = WholeBatch(engine, undo, options, self._foresight, experience.in_pieces)
         self._loss_check = LossCheck(engine, undo, options)
         self._processes = backends.active().processes
         self._is_alone = self._processes.count() == 1
@@ -49,7 +52,7 @@ class Planner:
         self._agreed_size = 0  # The latest at which all processes have tested the loss.
         self._shortfall: Shortfall | None = None  # Until the next search.
         self._copies_failed_at = math.inf
-        experience.doubt()
+        self._start_over()
 
     def plan_for(self, batch: Batch) -> Plan:
         """May raise `Stuck`, or run out of memory in tracing."""
@@ -73,7 +76,13 @@ class Planner:
         return self._plans.get((batch.shapes, batch.shared))
 
     def succeeded(self, batch: Batch, plan: Plan) -> None:
-        self._experience.prove(batch.sample, min(plan.size, batch.rows), plan.forecast)
+        if plan.forecast.piece:
+            self._whole_batch.succeeded(batch, plan.forecast)
+        self._experience.prove(
+            batch.sample,
+            plan.forecast.piece or min(plan.size, batch.rows),
+            plan.forecast._replace(pieces=1, piece=0),
+        )
         self._plans[batch.shapes, batch.shared] = replace(plan, risky=False)
 
     def rule_out(self, batch: Batch, plan: Plan | None, failure: Exception) -> None:
@@ -90,6 +99,8 @@ class Planner:
         had_fitted = plan and not plan.risky
         if is_shortage and (self._drop_copies(rows) or (had_fitted and self._foresight.stop_fragmenting())):
             return
+        if plan and plan.forecast.piece:
+            return self._whole_batch.rule_out(batch, plan.forecast.piece, plan.forecast.recomputed)
         if self._in_pieces.lighten():
             return
         share = plan.forecast.recomputed if plan else self._ladder.share(batch, rows)
@@ -101,9 +112,9 @@ class Planner:
         """If the latest way to run so many rows was the last way."""
         if not (left := self._ladder.left(batch)):
             return Stuck(rows, measured=self._foresight.measured)
-        obstacle = left[0] < rows and (
-            _ASKED_TO_RAISE if self._options.on_oom == "raise" else self._obstacle(batch)
-        )
+        obstacle = left[0] < rows and (_ASKED_TO_RAISE if self._options.on_oom == "raise" else self._barrier(batch))
+        if obstacle and self._ladder.keep_whole():
+            return self._dead_end(batch, rows)
         return Stuck(rows, obstacle, self._foresight.measured) if obstacle else None
 
     def examine(self, batch: Batch, stuck: Stuck) -> None:
@@ -116,6 +127,7 @@ class Planner:
 
     def _start_over(self) -> None:
         self._experience.doubt()
+        self._experience.in_pieces.doubt()
         self._plans.clear()
 
     def _drop_copies(self, rows: int) -> bool:
@@ -139,14 +151,41 @@ class Planner:
         while forecast is None:
             forecast = self._search(batch)
         size, full = ladder.offer(batch)[0], self._experience.full(batch.sample)
-        with self._engine.recomputer.at(forecast.recomputed, size):
-            obstacle = size < batch.rows and self._obstacle(batch, size, forecast.spare)
-        if obstacle:
+        if size < full and self._whole_batch.is_open(batch):
+            reason = self._whole_batch.reason or self._harm(batch, size, forecast)
+            # BatchNorm would see the pieces, so a batch that may not be split is first recomputed whole.
+            is_normed = reason and anatomy.batch_norms(self._engine.model)
+            if is_normed and self._obstacle(batch, size, forecast) and ladder.keep_whole():
+                return self._make(batch)
+            if reason and (plan := self._in_calls(batch, size, forecast, reason, not proven)):
+                return plan
+            if reason and self._obstacle(batch, size, forecast):
+                self._experience.forget(batch.sample)  # The whole batch has not had its last try.
+                return self._make(batch)
+        if obstacle := size < batch.rows and self._obstacle(batch, size, forecast):
             ladder.keep_whole()
             if ladder.offer(batch)[0] >= batch.rows:
                 return self._make(batch)
             raise Stuck(batch.rows, obstacle, self._foresight.measured)
         return self._plan(size, full, cuts_at(batch.rows, size, full, self._engine.replicas), forecast, not proven)
+
+    def _harm(self, batch: Batch, size: int, forecast: Forecast) -> str | None:
+        """Why the loss should keep the whole batch, of which `size` rows fit."""
+        if size >= batch.rows:
+            return None
+        strategy = self._in_pieces
+        return strategy.doubt(batch) or self._obstacle(batch, size, forecast) or strategy.harm(self._coupling)
+
+    def _in_calls(self, batch: Batch, size: int, fitting: Forecast, reason: str, risky: bool) -> Plan | None:
+        """The plan that cuts the model's calls in place of the batch, if that fits."""
+        full, whole_batch = self._experience.full(batch.sample), self._whole_batch
+        found = (
+            whole_batch.forecast(batch, full, size, fitting.recomputed) if size < batch.rows else (fitting, risky)
+        )
+        if not found:
+            return None
+        whole_batch.reason = reason
+        return replace(self._plan(full, full, [(0, batch.rows)], *found), reason=reason)
 
     def _search(self, batch: Batch) -> Forecast | None:
         """The forecast for the first way on offer; or None, if the search has ruled something out."""
@@ -175,8 +214,8 @@ class Planner:
         if share:
             self._depth.check_room()
         failed, self._shortfall = self._shortfall, None
-        with self._engine.recomputer.at(share, sizes[0]):
-            fit, forecast = self._foresight.foresee(batch, sizes, failed, functools.partial(self._obstacle, batch))
+        with self._engine.recomputer.at(Way(share), sizes[0]):
+            fit, forecast = self._foresight.foresee(batch, sizes, failed, functools.partial(self._barrier, batch))
         if fit < sizes[0]:
             self._cap(batch, fit, share)
             if self._ladder.offer(batch)[0] > fit or self._ladder.share(batch, fit) != share:
@@ -214,7 +253,7 @@ class Planner:
         )
         if len(cuts) > 1 and size != self._agreed_size:  # A test may run collectives, so it waits for one size.
             self._agreed_size = size
-            with self._engine.recomputer.at(forecast.recomputed, size):
+            with self._engine.recomputer.at(forecast.way, size):
                 refusal = self._loss_obstacle(batch, cuts, forecast.spare)
             if not self._processes.agree([refusal is None])[0]:
                 raise Stuck(batch.rows, refusal, self._foresight.measured, elsewhere=refusal is None)
@@ -222,19 +261,26 @@ class Planner:
             return known
         return self._plan(size, full, cuts, forecast, known is None or known.risky)
 
-    def _obstacle(self, batch: Batch, size: int | None = None, spare: float = math.inf) -> str | None:
+    def _barrier(self, batch: Batch, size: int | None = None) -> str | None:
+        """Why fewer rows are of no use."""
+        if self._whole_batch.is_open(batch):
+            return None
+        return self._obstacle(batch, size, Forecast(recomputed=self._engine.recomputer.way.share))
+
+    def _obstacle(self, batch: Batch, size: int | None, forecast: Forecast) -> str | None:
         """Why the batch cannot be split. Given the `size` of its pieces, this runs tests, which take memory."""
         if size and self._options.on_oom == "raise":
             return _ASKED_TO_RAISE
         known = obstacles.plain_obstacle(self._engine, batch) or self._hidden_obstacle
         if known or not size:
             return known or obstacles.no_room_to_compile(self._engine)
-        if not self._rows_tested:
-            self._hidden_obstacle, self._rows_tested = obstacles.hidden_obstacle(self._engine, batch, size)
-        if self._hidden_obstacle or not self._is_alone:
-            return self._hidden_obstacle
-        full = self._experience.full(batch.sample)
-        return self._loss_obstacle(batch, cuts_at(batch.rows, size, full, self._engine.replicas), spare)
+        with self._engine.recomputer.at(forecast.way, size):
+            if not self._rows_tested:
+                self._hidden_obstacle, self._rows_tested = obstacles.hidden_obstacle(self._engine, batch, size)
+            if self._hidden_obstacle or not self._is_alone:
+                return self._hidden_obstacle
+            cuts = cuts_at(batch.rows, size, self._experience.full(batch.sample), self._engine.replicas)
+            return self._loss_obstacle(batch, cuts, forecast.spare)
 
     def _loss_obstacle(self, batch: Batch, cuts: Cuts, spare: float) -> str | None:
         strategy = self._in_pieces

@@ -1,5 +1,6 @@
 """The one search for a size. Failures narrow the sizes on offer, and measurements choose among them."""
 
+import functools
 import math
 
 from keras_memguard.planning.meters import Meter, Room
@@ -30,6 +31,11 @@ class Experience:
         self._full: dict[Sample, int] = {}
         self._caps: dict[tuple[Sample, float], int] = {}  # The most rows, with at most this share recomputed.
         self._proven: dict[tuple[Sample, int], Forecast] = {}
+
+    @functools.cached_property
+    def in_pieces(self) -> Experience:
+        """The same for the pieces that a model's calls run in, while the loss has the whole batch."""
+        return Experience()
 
     def full(self, sample: Sample, rows: int = 0) -> int:
         """The rows of a full batch of such samples, now that one with `rows` has come."""
@@ -64,3 +70,7 @@ class Experience:
     def doubt(self) -> None:
         """Forget what has fitted, as the model or the free memory has changed."""
         self._proven.clear()
+
+    def forget(self, sample: Sample) -> None:
+        """Give every size for such samples another try."""
+        self._caps = {key: cap for key, cap in self._caps.items() if key[0] != sample}

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_memguard.backends import Batch, Engine
 from keras_memguard.core import Cuts, even_cuts
-from keras_memguard.core.coupling import REPEATS, Tie, both_ends, differ, shuffled
+from keras_memguard.core.coupling import REPEATS, Tie, both_ends, differ, shift, shuffled
 from keras_memguard.keras_internals import anatomy, updates
 from keras_memguard.strategies.shares import Shares, as_part
 
@@ -40,6 +40,27 @@ class StepProbe:
             if not any(map(self._has_gradient, tried)):
                 return Tie.NO_GRADIENT
         return tie
+
+    def shift(self, batch: Batch, cuts: Cuts) -> float:
+        """By how much halving moves the logged losses, or else the gradients, going by two halves of a piece."""
+        engine, rows = self.engine, batch.select(both_ends(batch.rows, cuts[0][1]))
+
+        def logged(piece: Batch, args: dict[str, Any]) -> Any:
+            self._reset_metrics()
+            gradients, logs = engine.run(piece, self._gradients, args)[0]
+            found = _vector(engine, [x for path, x in keras.tree.flatten_with_path(logs) if "loss" in str(path)])
+            return found if found.size else _vector(engine, gradients)
+
+        pieces = (self._shares.pieces(rows, even_cuts(rows.rows, count, engine.replicas)) for count in (1, 2))
+        whole, halves = (np.mean([logged(*pair) for pair in each], 0) for each in pieces)
+        return shift(whole, halves) * math.log2(batch.rows / rows.rows)
+
+    def _reset_metrics(self) -> None:
+        variables = self.engine.variables
+        for slot in (
+            slot for variable in self.engine.model.metrics_variables for slot in variables.slots(variable)
+        ):
+            variables.write(slot, np.zeros_like(variables.read(slot)))
 
     def _has_gradient(self, piece: Batch) -> bool:
         seen = self._measure(piece, 1)[0]
@@ -77,14 +98,13 @@ class StepProbe:
 
     def _measure(self, batch: Batch, count: int) -> tuple[Any, Any]:
         """What comes of a batch in `count` pieces, if its loss is a mean and if it is a sum."""
-        engine, variables = self.engine, self.engine.variables
+        engine = self.engine
         pieces = self._shares.pieces(batch, even_cuts(batch.rows, count, engine.replicas))
         if engine.mode == "train":
-            runs = [(piece.rows, engine.run(piece, self._gradients, args)[0]) for piece, args in pieces]
+            runs = [(piece.rows, engine.run(piece, self._gradients, args)[0][0]) for piece, args in pieces]
             seen = np.array([_vector(engine, logs) for _, logs in runs])
             return np.average(seen, 0, [rows for rows, _ in runs]), seen.sum(0)
-        for slot in (slot for variable in engine.model.metrics_variables for slot in variables.slots(variable)):
-            variables.write(slot, np.zeros_like(variables.read(slot)))
+        self._reset_metrics()
         *_, logs = (engine.run(piece, self._logs, args)[0] for piece, args in pieces)
         compiled = tuple(metric.name for metric in anatomy.compiled_metrics(engine.model))
         own = [value for path, value in keras.tree.flatten_with_path(logs) if not str(path[-1]).endswith(compiled)]
@@ -96,8 +116,8 @@ class StepProbe:
 
     def _gradients(self, data: Any, args: dict[str, Any]) -> tuple[Any, list[Any]]:
         with updates.steadied(self.engine.model), updates.gradients_watched(self.engine.model) as seen:
-            self._logs(data, args)
-        return {str(i): summary for i, summary in enumerate(seen)}, []
+            logs = self._logs(data, args)[0]
+        return [{str(i): summary for i, summary in enumerate(seen)}, logs], []
 
 
 def _vector(engine: Engine, values: Any) -> Any:

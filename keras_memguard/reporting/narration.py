@@ -54,7 +54,9 @@ class Narrator:
         if self._mode == "train" and not self.report.streamed:
             self.report.requested_batch_size = max(self.report.requested_batch_size or 0, plan.full * processes)
         is_split, share = plan.size < plan.full and not isinstance(plan.strategy, Whole), plan.forecast.recomputed
-        splits, recomputes = is_split and self._is_news(plan.full, plan.size), share and self._is_news(share)
+        piece = plan.forecast.piece
+        splits = (is_split or piece) and self._is_news(plan.full, plan.size, piece)
+        recomputes = share and self._is_news(share)
         if splits:
             self._tell_split(plan, processes, self._trouble(failure), lost)
         if recomputes:
@@ -70,20 +72,27 @@ class Narrator:
             self._tell("retry", f"{self._trouble(failure)}: the step was repeated. {_cost(lost)}", lost=lost)
         elif lost and not splits:
             self._tell("lost", _cost(lost), lost=lost)
-        if is_split and (caveats := "; ".join(plan.strategy.caveats(plan.coupling))) and self._is_news(caveats):
+        found = plan.strategy.caveats(plan.coupling) if is_split else []
+        found += [change for changes in plan.strategy.engine.pieces.cut.values() for change in changes if piece]
+        if (caveats := "; ".join(dict.fromkeys(found))) and self._is_news(caveats):
             self._tell("inexact", f"The result in pieces is not exactly the whole batch's: {caveats}.")
 
     def _tell_split(self, plan: Plan, processes: int, trouble: str, lost: int) -> None:
         strategy, training = plan.strategy, self._mode == "train"
-        full, size = plan.full * processes, plan.size * processes
+        rows, kind = plan.forecast.piece or plan.size, strategy.kind
+        full, size = plan.full * processes, rows * processes
         factor, change = strategy.rate_factor(plan), strategy.describe(plan, processes)
+        if plan.forecast.piece:
+            kind = "accumulate" if training else "split"
+            pieces = f"now go through the model in pieces of {size}"
+            change = f"batches of {full} {pieces} and stay whole for the loss, as {plan.reason}"
         name = "prediction" if self._mode == "predict" else "evaluation" if self._epoch is None else "validation"
         text = f"{change}. {_cost(lost)}" if training else f"{name} {change}."
         details = {"old_batch_size": full, "new_batch_size": size, "learning_rate_scale": factor}
-        self._tell(strategy.kind, f"{trouble}: {text}", lost=lost, **details)
+        self._tell(kind, f"{trouble}: {text}", lost=lost, **details)
         if training:
             self.report.shrink(size, factor)
-            self._warn_of_batch_norm(strategy.engine.model, plan.size // strategy.engine.replicas)
+            self._warn_of_batch_norm(strategy.engine.model, rows // strategy.engine.replicas)
 
     def _abandoned(self, event: events.Abandoned) -> None:
         if event.lost:

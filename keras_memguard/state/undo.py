@@ -133,7 +133,8 @@ class Undo:
         slots = state.settings + state.small + (state.large if whole else [])
         if whole not in self._holders:
             self._holders[whole] = variables.holder(slots)
-        others = [tallies.hold(self._optimizers), *([self._python.hold()] if self._python else [])]
+        others = [tallies.hold(self._optimizers), *variables.hold_others()]
+        others += [self._python.hold()] if self._python else []
         return functools.partial(self._restore, slots, self._holders[whole](), whole, mark, others)
 
     def _renew_snapshot(self, risky: bool, is_trial: bool) -> None:

@@ -73,4 +73,4 @@ class Intake:
 
 def _is_light(batch: Batch, plan: Plan) -> bool:
     small = plan.forecast.footprint <= _LIGHT_STEP and batch.elements <= _LIGHT_BATCH
-    return small and plan.forecast.copies_fit and isinstance(plan.strategy, Whole) and not plan.forecast.recomputed
+    return small and plan.forecast.copies_fit and isinstance(plan.strategy, Whole) and not plan.forecast.way

@@ -39,7 +39,7 @@ class Loop:
                 planner.rule_out(batch, plan, failures[-1])
         except BaseException as error:
             self._abandon(batch, error, failures, emit)
-        way = (plan.strategy, plan.full, plan.size, plan.forecast.recomputed)
+        way = (plan.strategy, plan.full, plan.size, plan.forecast.way)
         if plan.risky or failures or way not in self._told:
             self._told.add(way)
             planner.succeeded(batch, plan)

@@ -7,6 +7,7 @@ from keras_memguard.backends import Batch, Body, Engine
 from keras_memguard.core import Options
 from keras_memguard.core.coupling import Coupling, Tie
 from keras_memguard.keras_internals import anatomy, losses, updates
+from keras_memguard.keras_internals.row_wise import changes_in_pieces
 from keras_memguard.strategies.evaluate import Evaluate
 from keras_memguard.strategies.plan import Plan
 
@@ -20,15 +21,9 @@ class Accumulate(Evaluate):
 
     @staticmethod
     def check(model: Any) -> None:
-        if anatomy.overrides(model, "train_step"):
-            reason = "the model has a `train_step` of its own, which may use its gradients in any way"
-        elif name := losses.mixing_rows(model):
-            reason = f"the loss '{name}' mixes the samples of a batch, so its pieces do not add up"
-        elif any(variable.overwrite_with_gradient for variable in model.trainable_variables):
+        if any(variable.overwrite_with_gradient for variable in model.trainable_variables):
             reason = "float8 training keeps its scales in gradients, which do not add up"
-        else:
-            return
-        raise ValueError(f'Cannot use `on_oom="accumulate"`: {reason}. Use `on_oom="halve"` instead.')
+            raise ValueError(f'Cannot use `on_oom="accumulate"`: {reason}. Use `on_oom="halve"` instead.')
 
     def describe(self, plan: Plan, processes: int) -> str:
         return f"batches of {plan.full * processes} are now computed in pieces of {plan.size * processes}"
@@ -64,14 +59,13 @@ class Accumulate(Evaluate):
         return anatomy.nbytes(self.engine.model.trainable_variables)
 
     def refusal(self, coupling: Coupling) -> str | None:
-        if coupling.tie == Tie.SIZE or coupling.is_own_sum:
-            return f'{coupling}. Its pieces cannot be accumulated, but `on_oom="halve"` can train on them'
-        return super().refusal(coupling)
+        if found := super().refusal(coupling):
+            return found
+        if anatomy.overrides(self.engine.model, "train_step"):
+            found = "the model has a `train_step` of its own, which may use its gradients in any way"
+        elif coupling.tie >= Tie.UNTESTED or coupling.is_own_sum:
+            found = str(coupling)
+        return found and f'{found}. Its pieces cannot be accumulated, but `on_oom="halve"` can train on them'
 
     def caveats(self, coupling: Coupling) -> list[str]:
-        found = super().caveats(coupling)
-        if self._batch_norms:
-            found.append("BatchNorm normalizes each piece by its own statistics")
-        if anatomy.is_random(self.engine.model):
-            found.append("Dropout and other random layers draw different masks")
-        return found
+        return super().caveats(coupling) + changes_in_pieces(anatomy.layers(self.engine.model))

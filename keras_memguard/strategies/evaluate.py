@@ -34,6 +34,16 @@ class Evaluate(Strategy):
         scalar = all(getattr(loss, "reduction", "") not in ("none", None) for loss in anatomy.losses(model))
         return self.engine.mode == "test" and not own and scalar
 
+    def doubt(self, batch: Batch) -> str | None:
+        model, mode = self.engine.model, self.engine.mode
+        if anatomy.overrides(model, f"{mode}_step"):
+            return f"the model has a `{mode}_step` of its own"
+        if losses.has_own_loss(model) or losses.adds_losses(model):
+            return "the model computes a loss of its own"
+        if not (self.gathers_losses(batch) or losses.are_per_row(model, batch.target_shapes)):
+            return "the loss is not known to add up over pieces"
+        return None
+
     def make_room(self, batch: Batch, size: int, spare: float) -> None:
         if self._outputs_fit and (self._metrics or self.gathers_losses(batch)):
             with tolerating_faults():

@@ -14,6 +14,8 @@ from keras_memguard.state.tallies import TALLIES, Tally, counting_updates
 from keras_memguard.strategies.plan import Plan, Strategy
 from keras_memguard.strategies.shares import as_part
 
+_HARMLESS_SHIFT = 0.03  # Of the loss.
+
 
 class Halve(Strategy):
     kind = "halve"
@@ -29,6 +31,9 @@ class Halve(Strategy):
     def is_needed(self, plan: Plan) -> bool:
         was_halved = bool(TALLIES) and any(map(TALLIES.__contains__, anatomy.optimizers(self.engine.model)))
         return len(plan.cuts) > 1 or plan.ratio != 1 or was_halved
+
+    def harm(self, coupling: Coupling) -> str | None:
+        return super().harm(coupling) or (str(coupling) if coupling.shift > _HARMLESS_SHIFT else None)
 
     def describe(self, plan: Plan, processes: int) -> str:
         rate = "unchanged" if (factor := self.rate_factor(plan)) == 1 else f"x{factor:.3g}"

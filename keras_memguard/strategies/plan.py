@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from keras_memguard.backends import Batch, Engine
 from keras_memguard.core import Cuts, Options
 from keras_memguard.core.coupling import Coupling, Tie
+from keras_memguard.core.segments import Way
 
 
 class Forecast(NamedTuple):
@@ -19,6 +20,12 @@ class Forecast(NamedTuple):
     spare: float = math.inf  # The bytes that are left, where passing them is fatal.
     least_free: float = -math.inf  # With fewer bytes free, the step is no longer safe to run.
     recomputed: float = 0.0  # The share of its activations that the step has to recompute.
+    pieces: int = 1  # That the model's calls run in, while the step has the whole batch.
+    piece: int = 0  # The most rows in one of those.
+
+    @property
+    def way(self) -> Way:
+        return Way(self.recomputed, self.pieces)
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,7 @@ class Plan:
     coupling: Coupling
     forecast: Forecast
     risky: bool  # No piece this large has run yet.
+    reason: str | None = None  # Why the batch is kept whole for the loss.
 
     @property
     def ratio(self) -> float:
@@ -39,7 +47,7 @@ class Plan:
         return 1 / math.ceil(self.full / self.size)
 
     def run(self, batch: Batch) -> Any:
-        with self.strategy.engine.recomputer.at(self.forecast.recomputed, self.size):
+        with self.strategy.engine.recomputer.at(self.forecast.way, self.forecast.piece or self.size):
             return self.strategy.run(batch, self)
 
 
@@ -83,6 +91,14 @@ class Strategy(ABC):
     def lighten(self) -> bool:
         """After a failure, give up what this strategy keeps beside a step, if that may be the cause."""
         return False
+
+    def doubt(self, batch: Batch) -> str | None:
+        """Why the batch had better stay whole for its loss, whatever a test of that would find."""
+        return None
+
+    def harm(self, coupling: Coupling) -> str | None:
+        """The same, after that test."""
+        return self.refusal(coupling)
 
     def refusal(self, coupling: Coupling) -> str | None:
         """Why the loss rules this strategy out."""

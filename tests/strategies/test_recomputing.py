@@ -87,6 +87,11 @@ def test_mixed_precision(no_fusing, recomputers):
     test_the_result_is_the_plain_steps(deep.mixed, recomputers)
 
 
+@only("tensorflow")
+def test_a_cross_entropy_still_finds_the_logits(recomputers):
+    test_the_result_is_the_plain_steps(deep.saturated, recomputers)
+
+
 def trained(make, rows, fit=keras.Model.fit, **options):
     model = make()
     return model, fit(model, np.tile(X, (2, 1))[:32], np.tile(Y, (2, 1))[:32], rows, **QUIET, **options)

@@ -16,6 +16,7 @@ import numpy as np
 from keras_memguard.backends import Batch, Body, Engine
 from keras_memguard.backends.engine import inputs_of
 from keras_memguard.backends.jax.devices import JaxDevices
+from keras_memguard.backends.jax.pieces import JaxPieces
 from keras_memguard.backends.jax.probes import JaxProbes
 from keras_memguard.backends.jax.recomputer import JaxRecomputer
 from keras_memguard.backends.jax.tensors import JaxTensors, local, put
@@ -89,7 +90,7 @@ class JaxEngine(Engine):
         elif self._jit:
             self.many_pays_from = 0
         self.variables = JaxVariables(model, mode, self._jit and mode == "train", self._replicated, self.devices)
-        self.probes, self.recomputer = JaxProbes(self), JaxRecomputer(self)
+        self.probes, self.recomputer, self.pieces = JaxProbes(self), JaxRecomputer(self), JaxPieces(self)
         grouping = tuple(tuple(map(id, group)) for group in self.variables.groups)
         self._programs = self.compiled.setdefault((grouping, tuple(self.variables.donated), *self.devices.all), {})
         self._bodies: dict[Any, Any] = {}
@@ -188,7 +189,7 @@ class JaxEngine(Engine):
         ]
         with keras.StatelessScope(list(zip(variables, donated + kept, strict=True))) as scope:
             before = list(map(scope.get_current_value, variables))
-            with _traced_for(next(_traces) if (body or self.recomputer.share) and self._jit else None):
+            with _traced_for(next(_traces) if (body or self.recomputer.way) and self._jit else None):
                 result = body(data, args) if body else self.step(data)
         if totals:
             result = result[0], [_add(totals, result[1][0]), result[1][1]]
@@ -212,7 +213,7 @@ class JaxEngine(Engine):
             return Program(function)
         programs = self._programs if body is None else self._bodies
         sharded = self.mesh and [x.is_fully_replicated for x in jax.tree.leaves(data)][:1] == [False]
-        key = (body, self.recomputer.share, many, bool(sharded), _signature((data, args)))
+        key = (body, self.recomputer.way, many, bool(sharded), _signature((data, args)))
         if key not in programs:
             options = self.recomputer.compiler_options()
             jitted = jax.jit(

@@ -1,7 +1,6 @@
 """What JAX's compiler, or a prediction, tells about a model."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ from keras_memguard.backends import Batch, Body, Probes
 from keras_memguard.backends.jax.tensors import local
 from keras_memguard.backends.probes import run_stateless
 from keras_memguard.keras_internals import anatomy, trainers
-from keras_memguard.keras_internals.hooks import patched
+from keras_memguard.keras_internals.hooks import around_call
 
 # On a CPU, operations that are fused into one library call allocate this many intermediates of their own.
 _FUSED_COPIES = 3
@@ -56,16 +55,12 @@ class JaxProbes(Probes[Any]):
     def counting(self, sizes: list[int]) -> Iterator[None]:
         """Eager JAX has no hook on its operations, so count the layers' outputs, several times over."""
 
-        def counted(call: Callable[..., Any]) -> Callable[..., Any]:
-            @functools.wraps(call)
-            def wrapper(*args: Any, **kwargs: Any) -> Any:
-                outputs = call(*args, **kwargs)
-                sizes.extend(_OPERATIONS_IN_A_LAYER * getattr(x, "nbytes", 0) for x in jax.tree.leaves(outputs))
-                return outputs
-
-            return wrapper
+        def counted(layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            outputs = call(*args, **kwargs)
+            sizes.extend(_OPERATIONS_IN_A_LAYER * getattr(x, "nbytes", 0) for x in jax.tree.leaves(outputs))
+            return outputs
 
         with contextlib.ExitStack() as stack:
             for layer in anatomy.layers(self.engine.model):
-                stack.enter_context(patched(layer, call=counted(layer.call)))
+                stack.enter_context(around_call(layer, counted))
             yield

@@ -27,7 +27,7 @@ class JaxRecomputer(Recomputer[Any]):
     _parts: list[Part]  # Those of the latest rehearsal.
 
     def compiler_options(self) -> dict[str, str] | None:
-        return _CPU_OPTIONS if self.share and not self.engine.devices.has_accelerator() else None
+        return _CPU_OPTIONS if self.way.share and not self.engine.devices.has_accelerator() else None
 
     @contextlib.contextmanager
     def _weigh(self, part: Part) -> Iterator[None]:

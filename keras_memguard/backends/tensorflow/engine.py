@@ -16,6 +16,7 @@ from keras_memguard.backends import Batch, Body, Engine, Probes
 from keras_memguard.backends.probes import run_stateless
 from keras_memguard.backends.tensorflow.devices import TensorFlowDevices
 from keras_memguard.backends.tensorflow.graphs import Graph, any_batch_size, any_slices, functions_inlined, looped
+from keras_memguard.backends.tensorflow.pieces import TensorFlowPieces
 from keras_memguard.backends.tensorflow.placement import users_device
 from keras_memguard.backends.tensorflow.recomputer import TensorFlowRecomputer
 from keras_memguard.backends.tensorflow.tensors import TensorFlowTensors, as_tensor, is_absent
@@ -49,7 +50,7 @@ class TensorFlowEngine(Engine):
         self._bodies: dict[Body, dict[Any, Any]] = {}
         self.variables = TensorFlowVariables(model, mode, self._graphs.values(), self.compiled)
         self.devices, self.probes = TensorFlowDevices(model), TensorFlowProbes(self)
-        self.recomputer = TensorFlowRecomputer(self)
+        self.recomputer, self.pieces = TensorFlowRecomputer(self), TensorFlowPieces(self)
         # The allocator grows by doubling, and takes all that an rlimit leaves if that is less.
         self._sparing = host.sparing if host.rlimits() else contextlib.nullcontext
 
@@ -86,7 +87,7 @@ class TensorFlowEngine(Engine):
 
     def _distributed(self, body: Body | None, data: Any, args: Any) -> Any:
         function = tf.autograph.experimental.do_not_convert(functools.partial(body or self._plain))
-        with functions_inlined() if body or self.recomputer.share else contextlib.nullcontext():
+        with functions_inlined() if body or self.recomputer.way else contextlib.nullcontext():
             outputs, kept = self._strategy.run(function, args=(data, args))
         outputs = trainers.tensorflow_reduced(outputs, self._strategy, self.mode)
         return (outputs, kept) if body else outputs
@@ -97,7 +98,7 @@ class TensorFlowEngine(Engine):
 
     def _graph(self, batch: Batch | None, body: Body | None, args: Any, inputs: list[Any]) -> Graph:
         specs = args is None or tuple(map(tf.type_spec_from_value, inputs))
-        key = (body, self.recomputer.share, batch and batch.shapes, specs)
+        key = (body, self.recomputer.way, batch and batch.shapes, specs)
         if key not in self._graphs:
             self._graphs[key] = self._trace(batch, body, args, inputs)
         return self._graphs[key]
@@ -108,7 +109,7 @@ class TensorFlowEngine(Engine):
         self.compiled.setdefault("first rows", batch and batch.rows)
         count = len(batch.shapes) if batch else 0
         exact = list(map(tf.type_spec_from_value, inputs))
-        layout = repr(keras.tree.map_structure(lambda leaf: leaf is None, structure)), self.recomputer.share
+        layout = repr(keras.tree.map_structure(lambda leaf: leaf is None, structure)), self.recomputer.way
         known = (self.compiled if body is None else self._bodies.setdefault(body, {})).setdefault(layout, [])
         for graph in known:
             if all(mine.is_subtype_of(spec) for mine, spec in zip(exact, graph.specs, strict=True)):

@@ -1,24 +1,20 @@
 """Recomputing on TensorFlow: a tape takes a segment's gradient from a second run, in the backward pass."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import record
-from tensorflow.python.framework import op_def_registry
 
 from keras_memguard.backends import Recomputer
+from keras_memguard.backends.tensorflow.rerouting import has_state, is_watched, recorded, rerouted, same
 from keras_memguard.core import tolerating_faults
 from keras_memguard.keras_internals import anatomy
 from keras_memguard.keras_internals.segment import Segment, is_float, value_of
 
 type Gate = Callable[[list[Any]], list[Any]]  # Gives the same tensors, none of them before all are there.
-
-# TensorFlow marks these as having state, but only what is inside them can have any that matters here.
-_HARMLESS = {"Assert", "Case", "CudnnRNNV3", "If", "StatefulPartitionedCall", "While"}
 
 
 class TensorFlowRecomputer(Recomputer[Any]):
@@ -35,12 +31,12 @@ class TensorFlowRecomputer(Recomputer[Any]):
         values, traced = _read(segment), None
         with tolerating_faults():
             traced = _traced(segment, list(map(tf.TensorSpec.from_tensor, segment.inputs)), values)
-        if traced is None or segment.changes_weights or _has_state(traced):
+        if traced is None or segment.changes_weights or has_state(traced):
             return self._keep(segment)
         after: Gate = _after
         if self.engine.compiles_each_size:
             after = _behind_barrier if self.engine.devices.has_accelerator() else _entangled
-        return segment.run(_Rerouting(segment, values, traced.captured_inputs, after))
+        return segment.run(functools.partial(_reroute, segment, values, traced.captured_inputs, after))
 
 
 def _read(segment: Segment) -> list[tuple[Any, Any]]:
@@ -56,70 +52,39 @@ def _traced(segment: Segment, specs: list[Any], values: list[tuple[Any, Any]]) -
         return function.get_concrete_function(*specs)
 
 
-def _has_state(traced: Any) -> bool:
-    """Whether a second run could differ, as with `tf.random` or a variable that is not Keras's."""
-    graph = traced.graph.as_graph_def()
-    nodes = itertools.chain(graph.node, *(function.node_def for function in graph.library.function))
-    kinds = filter(None, map(op_def_registry.get, {node.op for node in nodes} - _HARMLESS))
-    return any(kind.is_stateful for kind in kinds)
+def _reroute(
+    segment: Segment, values: list[tuple[Any, Any]], captured: list[Any], after: Gate, outputs: list[Any]
+) -> list[Any]:
+    """Tell the tapes that a segment's outputs have come straight from its inputs and what it has `captured`."""
+    read = anatomy.unique(segment.inputs + captured)
+    watched = list(filter(is_watched, read))
+    # Tensors from a closure cannot be held back, as the segment finds them by itself.
+    given = set(map(id, segment.inputs + [value for _, value in values]))
+    held = [x for x in read if is_float(x) and id(x) in given]
 
-
-class _Rerouting:
-    """Tells the tapes that a segment's outputs have come straight from its inputs and what it has `captured`."""
-
-    def __init__(self, segment: Segment, values: list[tuple[Any, Any]], captured: list[Any], after: Gate) -> None:
-        self._segment, self._values, self._after = segment, values, after
-        read = anatomy.unique(segment.inputs + captured)
-        self._sources = [x for x in read if is_float(x) and record.should_record_backprop([x])]
-        # Tensors from a closure cannot be held back, as the segment finds them by itself.
-        given = set(map(id, segment.inputs + [value for _, value in values]))
-        self._held = [x for x in read if is_float(x) and id(x) in given]
-        self._reached: set[int] = set()  # The outputs that the present backward pass has come through.
-
-    def __call__(self, outputs: list[Any]) -> list[Any]:
-        if not (outputs and self._sources):
-            return outputs
-        outputs = _recorded(_same, outputs, self._sources, self._backward)
-        return [_recorded(_same, [x], [x], functools.partial(self._note, i))[0] for i, x in enumerate(outputs)]
-
-    def _note(self, index: int, gradient: Any) -> list[Any]:
-        self._reached.add(index)
-        return [gradient]
-
-    def _backward(self, *gradients: Any) -> list[Any]:
-        # A tape fills in zeros for an unused output. They must not reach its weights, which would then decay.
-        reached, self._reached = sorted(self._reached or range(len(gradients))), set()
-        waited = self._after(self._held + [tf.convert_to_tensor(gradients[i]) for i in reached])
-        new = dict(zip(map(id, self._held), waited, strict=False))
-        sources, inputs = ([new.get(id(x), x) for x in group] for group in (self._sources, self._segment.inputs))
+    def backward(reached: dict[int, Any]) -> list[Any]:
+        waited = after([*held, *reached.values()])
+        new = dict(zip(map(id, held), waited, strict=False))
+        sources, inputs = ([new.get(id(x), x) for x in group] for group in (watched, segment.inputs))
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
-            outputs = self._segment.again(inputs, [(v, new.get(id(x), x)) for v, x in self._values])
-        found = tape.gradient([outputs[i] for i in reached], sources, waited[len(self._held) :])
+            again = segment.again(inputs, [(v, new.get(id(x), x)) for v, x in values])
+        found = tape.gradient([again[i] for i in reached], sources, waited[len(held) :])
         dense = [x for x in found if isinstance(x, tf.Tensor)]
-        new = dict(zip(map(id, dense), self._after(dense) if dense else (), strict=True))
+        new = dict(zip(map(id, dense), after(dense) if dense else (), strict=True))
         return [new.get(id(x), x) for x in found]
 
-
-def _same(tensors: list[Any]) -> list[Any]:
-    return list(map(tf.identity, tensors))
-
-
-def _recorded(function: Callable[..., Any], tensors: list[Any], sources: list[Any], backward: Any) -> list[Any]:
-    with record.stop_recording():
-        results = list(function(tensors))
-    record.record_operation("Recomputed", results, sources, backward)
-    return results
+    return rerouted(outputs, watched, backward) if outputs and watched else outputs
 
 
 def _after(tensors: list[Any]) -> list[Any]:
     with tf.control_dependencies([tf.group(tensors)]):
-        return _same(tensors)
+        return same(tensors)
 
 
 def _behind_barrier(tensors: list[Any]) -> list[Any]:
     """XLA ignores control dependencies, and would merge the two runs."""
-    return _recorded(_barrier, tensors, tensors, lambda *gradients: list(gradients))
+    return recorded(_barrier, tensors, tensors, lambda *gradients: list(gradients))
 
 
 def _barrier(tensors: list[Any]) -> list[Any]:

@@ -1,23 +1,22 @@
 """Steps on torch."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 import torch
 
-from keras_memguard.backends import Batch, Body, Engine, Probes
-from keras_memguard.backends.probes import run_stateless
+from keras_memguard.backends import Batch, Body, Engine
 from keras_memguard.backends.torch.devices import TorchDevices
+from keras_memguard.backends.torch.pieces import TorchPieces
+from keras_memguard.backends.torch.probes import TorchProbes
 from keras_memguard.backends.torch.recomputer import TorchRecomputer
 from keras_memguard.backends.torch.tensors import TorchTensors, as_tensor, on_device
 from keras_memguard.backends.torch.variables import TorchVariables
 from keras_memguard.core import Mode
 from keras_memguard.keras_internals import reach, trainers
 from keras_memguard.keras_internals.hooks import patched
-
-_FUSED = 16  # An operation with several outputs, such as a whole LSTM, allocates this many times their size.
 
 
 class TorchEngine(Engine):
@@ -28,7 +27,7 @@ class TorchEngine(Engine):
     def __init__(self, model: Any, mode: Mode, function: Any) -> None:
         super().__init__(model, mode, function)
         self.variables, self.devices, self.probes = TorchVariables(model, mode), TorchDevices(), TorchProbes(self)
-        self.recomputer = TorchRecomputer(self)
+        self.recomputer, self.pieces = TorchRecomputer(self), TorchPieces(self)
 
     def receive(self, args: tuple[Any, ...]) -> Iterator[Batch]:
         return map(self.batch, args[0])
@@ -45,7 +44,7 @@ class TorchEngine(Engine):
         data = batch and on_device(batch)
         is_lean = self.mode != "train" and not self.model.jit_compile
         with self.recomputer.keeping_nothing() if is_lean else contextlib.nullcontext():
-            if body is None and not (self._alone or self.recomputer.share):
+            if body is None and not (self._alone or self.recomputer.way):
                 return self.function([data])
             with torch.set_grad_enabled(self.mode == "train"):
                 return body(data, keras.tree.map_structure(as_tensor, args)) if body else self.step(data)
@@ -69,33 +68,3 @@ class TorchEngine(Engine):
     def foreign_optimizer(self) -> str | None:
         found = (x for x in reach.attachments(self.model) if isinstance(x, torch.optim.Optimizer))
         return next((f"torch.optim.{type(optimizer).__name__}" for optimizer in found), None)
-
-
-class TorchProbes(Probes[TorchEngine]):
-    def _aside(self, function: Callable[[Any], Any], batch: Batch) -> Any:
-        with torch.no_grad():
-            return run_stateless(function, on_device(batch))
-
-    def gradient(self, function: Callable[[Any], Any], inputs: Any) -> tuple[Any, Any]:
-        leaves = [leaf.detach().requires_grad_() for leaf in keras.tree.flatten(inputs)]
-        with torch.enable_grad():
-            value = function(keras.tree.pack_sequence_as(inputs, leaves)) + 0 * leaves[0].sum()
-            return value.detach(), torch.autograd.grad(value, leaves, materialize_grads=True)
-
-    def counting(self, sizes: list[int]) -> Any:
-        return _Counting(sizes)
-
-
-class _Counting(torch.overrides.TorchFunctionMode):
-    def __init__(self, sizes: list[int]) -> None:
-        super().__init__()
-        self._sizes = sizes
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        for output in result if isinstance(result, tuple) else (result,):
-            # Neither a view nor an argument handed back takes memory.
-            if isinstance(output, torch.Tensor) and output._base is None and not any(output is x for x in args):
-                fused = _FUSED if isinstance(result, tuple) else 1
-                self._sizes.append(output.numel() * output.element_size() * fused)
-        return result

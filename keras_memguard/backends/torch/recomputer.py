@@ -25,20 +25,23 @@ class TorchRecomputer(Recomputer[Any]):
         self._compared: set[Contents] = set()  # Comparing waits for the device, so it is done once.
 
     @contextlib.contextmanager
-    def stepping(self) -> Iterator[None]:
+    def clearing(self) -> Iterator[None]:
         try:
-            with super().stepping():
-                yield
+            yield
         finally:
             # A tensor that a layer has put aside holds on to its segment, and that to the one of the step before.
             while self._open:
                 vars(self._open.pop()).clear()
 
-    def _rerun(self, segment: Segment) -> _Rerun:
-        if (contents := segment.contents) not in self._loose:
+    def loose(self, contents: Contents) -> list[Any]:
+        """The buffers and generators in its reach."""
+        if contents not in self._loose:
             slots = self.engine.variables.loose_slots(contents.attached)
             self._loose[contents] = [slot for slot in slots if not isinstance(slot, torch.nn.Parameter)]
-        return _Rerun(segment, self._loose[contents])
+        return self._loose[contents]
+
+    def _rerun(self, segment: Segment) -> _Rerun:
+        return _Rerun(segment, Surroundings(self.loose(segment.contents)))
 
     def _rehearse(self, segment: Segment) -> None:
         rerun, self._sizes = self._rerun(segment), []
@@ -61,33 +64,45 @@ class TorchRecomputer(Recomputer[Any]):
         return result
 
 
-class _Rerun:
-    """Runs a segment from the state in which it is now. `loose` has the buffers and generators in its reach."""
+class Surroundings:
+    """Torch's own state as it is now: some buffers and generators, and autocasting."""
 
-    def __init__(self, segment: Segment, loose: list[Any]) -> None:
-        self.segment, self._loose, self._held = segment, loose, [_copy(slot) for slot in loose]
+    def __init__(self, loose: list[Any]) -> None:
+        self._loose, self._held, device = loose, list(map(copy_of, loose)), current_device().type
+        self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+
+    @contextlib.contextmanager
+    def again(self) -> Iterator[None]:
+        now = [_swap(slot, copy_of(value)) for slot, value in zip(self._loose, self._held, strict=True)]
+        try:
+            with torch.autocast(*self._autocast):
+                yield
+        finally:
+            for slot, value in reversed(list(zip(self._loose, now, strict=True))):
+                _swap(slot, value)
+
+
+class _Rerun:
+    """Runs a segment from the state in which it is now."""
+
+    def __init__(self, segment: Segment, surroundings: Surroundings) -> None:
+        self.segment, self._surroundings = segment, surroundings
         state = segment.contents.state + anatomy.global_seed()
-        self._values = [(variable, _copy(value_of(variable))) for variable in state]
-        copied, device = set(map(id, state)), current_device().type
+        self._values = [(variable, copy_of(value_of(variable))) for variable in state]
+        copied = set(map(id, state))
         self._read = segment.inputs + [value_of(v) for v in segment.contents.variables if id(v) not in copied]
         self._versions = [x._version for x in self._read]
-        self._autocast = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
 
     def is_possible(self) -> bool:
         """Whether its inputs and weights are as they were."""
         return self._versions == [x._version for x in self._read]
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
-        now = [_swap(slot, _copy(value)) for slot, value in zip(self._loose, self._held, strict=True)]
-        try:
-            with self._autocast:
-                return self.segment.again(inputs, [(variable, _copy(x)) for variable, x in self._values])
-        finally:
-            for slot, value in reversed(list(zip(self._loose, now, strict=True))):
-                _swap(slot, value)
+        with self._surroundings.again():
+            return self.segment.again(inputs, [(variable, copy_of(x)) for variable, x in self._values])
 
 
-def _copy(slot: Any) -> Any:
+def copy_of(slot: Any) -> Any:
     return slot.get_state() if isinstance(slot, torch.Generator) else slot.detach().clone()
 
 

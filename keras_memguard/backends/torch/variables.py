@@ -1,5 +1,6 @@
 """The state of a torch model: its parameters, buffers and generators."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -35,6 +36,23 @@ def _is_storage(value: Any) -> bool:
     )
 
 
+def _hold(owner: Any) -> Callable[[], None]:
+    """An optimizer makes its state in its first step, and a scheduler or scaler counts in its attributes."""
+    if isinstance(owner, torch.optim.Optimizer):
+        held = [(each, each.copy()) for each in (owner.state, *owner.state.values(), *owner.param_groups)]
+    else:
+        copies = {name: copy.copy(x) for name, x in vars(owner).items() if isinstance(x, list | dict)}
+        clones = {name: x.clone() for name, x in vars(owner).items() if torch.is_tensor(x)}
+        held = [(vars(owner), vars(owner) | copies | clones)]
+
+    def restore() -> None:
+        for each, before in held:
+            each.clear()
+            each.update(before)
+
+    return restore
+
+
 class TorchVariables(Variables):
     def slots(self, variable: Any) -> list[Any]:
         return [] if (value := trainers.storage(variable)) is None else [value]
@@ -51,6 +69,14 @@ class TorchVariables(Variables):
         for optimizer in (x for x in attached if isinstance(x, torch.optim.Optimizer)):
             found += [x for state in optimizer.state.values() for x in state.values() if torch.is_tensor(x)]
         return [slot for slot in found if id(slot) not in tracked] + _generators()
+
+    def hold_others(self) -> list[Callable[[], object]]:
+        return list(map(_hold, self._optimizing))
+
+    @functools.cached_property
+    def _optimizing(self) -> list[Any]:
+        kinds = torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler | torch.amp.GradScaler
+        return [x for x in reach.attachments(self.model) if isinstance(x, kinds)]
 
     def size(self, slot: Any) -> int:
         return 0 if isinstance(slot, torch.Generator) else slot.numel() * slot.element_size()
