@@ -65,5 +65,8 @@ if __name__ == "__main__":
         one = children.in_child(measure, piece, [(PLAIN,)])[0, 0]
         ends = children.in_child(in_and_out, functools.partial(JOBS[name], arguments.rows, 8))
         row = [name, f"{plain:.0f}", f"{peak:.0f}", f"{one:.0f} + {ends:.0f}", f"{peak / (one + ends):.2f}x"]
-        row += [f"{longer / seconds:.2f}x", "" if arguments.uncapped else under_a_cap(job, large.cap_for(one))]
+        row += [
+            f"{longer / seconds:.2f}x",
+            "" if arguments.uncapped else under_a_cap(job, large.cap_for(plain / PIECES)),
+        ]
         print(f"| {' | '.join(row)} |", flush=True)

@@ -29,6 +29,7 @@ def quicker():
     import jax
 
     jax.config.update("jax_compilation_cache_dir", os.environ["TEST_RUN_FOLDER"])
+    jax.config.update("jax_disable_most_optimizations", True)  # Children, which meet real caps, keep them.
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     gc.freeze()
 

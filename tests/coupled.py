@@ -73,7 +73,7 @@ class Stepping(keras.Model):
         return logs, tuple(list(map(scope.get_current_value, variables)) for variables in groups)
 
     def _logged(self, data):
-        self.tracker.update_state(self.update(data))
+        self.tracker.update_state(self.update(*keras.utils.unpack_x_y_sample_weight(data)[:2]))
         return {"own_loss": self.tracker.result()}
 
     def descend(self, weights, objective):
@@ -147,7 +147,7 @@ class Sampling(layers.Layer):
 class Vae(Stepping):
     """As in Keras's guide: the encoder samples, and the step computes the loss."""
 
-    def update(self, x):
+    def update(self, x, _):
         def objective():
             mean, log_variance, z = self.encoder(x)
             divergence = ops.mean(ops.exp(log_variance) + mean**2 - log_variance)
@@ -170,7 +170,7 @@ def vae(rows, width):
 class Gan(Stepping):
     """A Wasserstein GAN with a gradient penalty. Its critic is also called on twice the rows."""
 
-    def update(self, real):
+    def update(self, real, _):
         noise = keras.random.normal((ops.shape(real)[0], 2), seed=self.seeds)
         fake = ops.stop_gradient(self.generator(noise))
 
@@ -189,8 +189,7 @@ def gan(rows, width):
 
 
 class Distiller(Stepping):
-    def update(self, data):
-        x, y = data
+    def update(self, x, y):
         taught = ops.stop_gradient(ops.softmax(self.teacher(x, training=False) / 2))
 
         def objective():

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import children
+import keras
 from children import BACKEND, MIB
 from models import values, wide, wide_data
 
@@ -29,7 +30,7 @@ def _measure(job, path):
         model.train_on_batch(x, y)
         values(model.weights)
     draft = path.with_suffix(f".{os.getpid()}")
-    draft.write_text(str((children.high_water() - before) / len(y) / MIB))
+    draft.write_text(str((children.high_water() - before) / len(keras.tree.flatten(x)[0]) / MIB))
     draft.replace(path)
 
 

@@ -7,25 +7,23 @@ from dataclasses import replace
 from keras_memguard import backends, strategies
 from keras_memguard.backends import Batch, Engine
 from keras_memguard.core import MIB, Cuts, Options, classify, even_cuts
-from keras_memguard.core.coupling import Coupling
 from keras_memguard.core.cuts import cuts_at
 from keras_memguard.core.errors import bytes_asked
 from keras_memguard.core.segments import SHARES, Way
 from keras_memguard.keras_internals import anatomy
 from keras_memguard.memory.tracebacks import let_go
-from keras_memguard.planning import foresight, inquest, obstacles
+from keras_memguard.planning import foresight, inquest
 from keras_memguard.planning.depth import Depth, NothingSaved
 from keras_memguard.planning.foresight import Foresight
 from keras_memguard.planning.ladder import Ladder
-from keras_memguard.planning.loss_check import LossCheck
 from keras_memguard.planning.search import Experience
+from keras_memguard.planning.splitting import ASKED_TO_RAISE, Splitting
 from keras_memguard.planning.stuck import Shortfall, Stuck
 from keras_memguard.planning.watch import Watch
 from keras_memguard.planning.whole_batch import WholeBatch
 from keras_memguard.state.undo import Undo
 from keras_memguard.strategies import Forecast, Plan, Whole
 
-_ASKED_TO_RAISE = '`on_oom="raise"` was given'
 _NOT_UNDONE = (
     "the failed step could not be undone, as neither RAM nor the temporary folder (TMPDIR) had room for a copy of "
     "the weights. They are now unusable: load a checkpoint"
@@ -42,13 +40,10 @@ class Planner:
         self._depth = Depth(engine, undo, self._foresight)
         self._ladder = Ladder(engine, options, experience)
         self._whole_batch = WholeBatch(engine, undo, options, self._foresight, experience.in_pieces)
-        self._loss_check = LossCheck(engine, undo, options)
+        self._splitting = Splitting(engine, undo, options, self._in_pieces)
         self._processes = backends.active().processes
         self._is_alone = self._processes.count() == 1
         self._plans: dict[object, Plan] = {}
-        self._coupling = Coupling()
-        self._hidden_obstacle: str | None = None
-        self._rows_tested = False
         self._agreed_size = 0  # The latest at which all processes have tested the loss.
         self._shortfall: Shortfall | None = None  # Until the next search.
         self._copies_failed_at = math.inf
@@ -76,13 +71,10 @@ class Planner:
         return self._plans.get((batch.shapes, batch.shared))
 
     def succeeded(self, batch: Batch, plan: Plan) -> None:
-        if plan.forecast.piece:
+        if piece := plan.forecast.piece:
             self._whole_batch.succeeded(batch, plan.forecast)
-        self._experience.prove(
-            batch.sample,
-            plan.forecast.piece or min(plan.size, batch.rows),
-            plan.forecast._replace(pieces=1, piece=0),
-        )
+        plain = plan.forecast._replace(pieces=1, piece=0)
+        self._experience.prove(batch.sample, piece or min(plan.size, batch.rows), plain)
         self._plans[batch.shapes, batch.shared] = replace(plan, risky=False)
 
     def rule_out(self, batch: Batch, plan: Plan | None, failure: Exception) -> None:
@@ -112,7 +104,7 @@ class Planner:
         """If the latest way to run so many rows was the last way."""
         if not (left := self._ladder.left(batch)):
             return Stuck(rows, measured=self._foresight.measured)
-        obstacle = left[0] < rows and (_ASKED_TO_RAISE if self._options.on_oom == "raise" else self._barrier(batch))
+        obstacle = left[0] < rows and (ASKED_TO_RAISE if self._options.on_oom == "raise" else self._barrier(batch))
         if obstacle and self._ladder.keep_whole():
             return self._dead_end(batch, rows)
         return Stuck(rows, obstacle, self._foresight.measured) if obstacle else None
@@ -151,30 +143,28 @@ class Planner:
         while forecast is None:
             forecast = self._search(batch)
         size, full = ladder.offer(batch)[0], self._experience.full(batch.sample)
-        if size < full and self._whole_batch.is_open(batch):
-            reason = self._whole_batch.reason or self._harm(batch, size, forecast)
+        cuts = self._cuts(batch, size)
+        obstacle = functools.cache(lambda: size < batch.rows and self._splitting.obstacle(batch, cuts, forecast))
+        if size < full and (reason := self._reason_to_stay_whole(batch, cuts, forecast)):
             # BatchNorm would see the pieces, so a batch that may not be split is first recomputed whole.
-            is_normed = reason and anatomy.batch_norms(self._engine.model)
-            if is_normed and self._obstacle(batch, size, forecast) and ladder.keep_whole():
+            if anatomy.batch_norms(self._engine.model) and obstacle() and ladder.keep_whole():
                 return self._make(batch)
-            if reason and (plan := self._in_calls(batch, size, forecast, reason, not proven)):
+            if plan := self._in_calls(batch, size, forecast, reason, not proven):
                 return plan
-            if reason and self._obstacle(batch, size, forecast):
+            if obstacle():
                 self._experience.forget(batch.sample)  # The whole batch has not had its last try.
+                ladder.keep_whole()
                 return self._make(batch)
-        if obstacle := size < batch.rows and self._obstacle(batch, size, forecast):
-            ladder.keep_whole()
-            if ladder.offer(batch)[0] >= batch.rows:
+        if refusal := obstacle():
+            if ladder.keep_whole() and ladder.offer(batch)[0] >= batch.rows:
                 return self._make(batch)
-            raise Stuck(batch.rows, obstacle, self._foresight.measured)
-        return self._plan(size, full, cuts_at(batch.rows, size, full, self._engine.replicas), forecast, not proven)
+            raise Stuck(batch.rows, refusal, self._foresight.measured)
+        return self._plan(size, full, cuts, forecast, not proven)
 
-    def _harm(self, batch: Batch, size: int, forecast: Forecast) -> str | None:
-        """Why the loss should keep the whole batch, of which `size` rows fit."""
-        if size >= batch.rows:
+    def _reason_to_stay_whole(self, batch: Batch, cuts: Cuts, forecast: Forecast) -> str | None:
+        if not self._whole_batch.is_open(batch):
             return None
-        strategy = self._in_pieces
-        return strategy.doubt(batch) or self._obstacle(batch, size, forecast) or strategy.harm(self._coupling)
+        return self._whole_batch.reason or (self._splitting.harm(batch, cuts, forecast) if cuts[1:] else None)
 
     def _in_calls(self, batch: Batch, size: int, fitting: Forecast, reason: str, risky: bool) -> Plan | None:
         """The plan that cuts the model's calls in place of the batch, if that fits."""
@@ -227,7 +217,7 @@ class Planner:
         return forecast._replace(copies_fit=False) if fit >= self._copies_failed_at else forecast
 
     def _plan(self, size: int, full: int, cuts: Cuts, forecast: Forecast, risky: bool) -> Plan:
-        plan = Plan(self._in_pieces, size, full, cuts, self._coupling, forecast, risky)
+        plan = Plan(self._in_pieces, size, full, cuts, self._splitting.coupling, forecast, risky)
         return plan if self._in_pieces.is_needed(plan) else replace(plan, strategy=self._whole)
 
     def _agree(self, batch: Batch, known: Plan | None) -> Plan:
@@ -253,8 +243,7 @@ class Planner:
         )
         if len(cuts) > 1 and size != self._agreed_size:  # A test may run collectives, so it waits for one size.
             self._agreed_size = size
-            with self._engine.recomputer.at(forecast.way, size):
-                refusal = self._loss_obstacle(batch, cuts, forecast.spare)
+            refusal = self._splitting.loss_obstacle(batch, cuts, forecast)
             if not self._processes.agree([refusal is None])[0]:
                 raise Stuck(batch.rows, refusal, self._foresight.measured, elsewhere=refusal is None)
         elif known and (size, full, cuts, forecast) == (known.size, known.full, known.cuts, known.forecast):
@@ -262,29 +251,13 @@ class Planner:
         return self._plan(size, full, cuts, forecast, known is None or known.risky)
 
     def _barrier(self, batch: Batch, size: int | None = None) -> str | None:
-        """Why fewer rows are of no use."""
+        """Why fewer rows are of no use. Given their number, this runs tests."""
         if self._whole_batch.is_open(batch):
             return None
-        return self._obstacle(batch, size, Forecast(recomputed=self._engine.recomputer.way.share))
+        if not size:
+            return self._splitting.known_obstacle(batch)
+        forecast = Forecast(recomputed=self._engine.recomputer.way.share)
+        return self._splitting.obstacle(batch, self._cuts(batch, size), forecast)
 
-    def _obstacle(self, batch: Batch, size: int | None, forecast: Forecast) -> str | None:
-        """Why the batch cannot be split. Given the `size` of its pieces, this runs tests, which take memory."""
-        if size and self._options.on_oom == "raise":
-            return _ASKED_TO_RAISE
-        known = obstacles.plain_obstacle(self._engine, batch) or self._hidden_obstacle
-        if known or not size:
-            return known or obstacles.no_room_to_compile(self._engine)
-        with self._engine.recomputer.at(forecast.way, size):
-            if not self._rows_tested:
-                self._hidden_obstacle, self._rows_tested = obstacles.hidden_obstacle(self._engine, batch, size)
-            if self._hidden_obstacle or not self._is_alone:
-                return self._hidden_obstacle
-            cuts = cuts_at(batch.rows, size, self._experience.full(batch.sample), self._engine.replicas)
-            return self._loss_obstacle(batch, cuts, forecast.spare)
-
-    def _loss_obstacle(self, batch: Batch, cuts: Cuts, spare: float) -> str | None:
-        strategy = self._in_pieces
-        if self._engine.mode != "predict":
-            strategy.make_room(batch, cuts[0][1], spare)
-            self._coupling = self._loss_check.coupling(batch, cuts, strategy.gathers_losses(batch))
-        return strategy.refusal(self._coupling)
+    def _cuts(self, batch: Batch, size: int) -> Cuts:
+        return cuts_at(batch.rows, size, self._experience.full(batch.sample), self._engine.replicas)

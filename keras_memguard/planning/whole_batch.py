@@ -57,6 +57,9 @@ class WholeBatch:
         while self.is_open(batch):
             size = self._left(batch)[0]
             way = Way(self._ladder.share(batch, size), math.ceil(batch.rows / size))
+            if way.share and not (share or anatomy.batch_norms(self._engine.model)):
+                self.rule_out(batch, size, way.share)  # It is what stays whole that does not fit.
+                continue
             proven = experience.proven(batch.sample, size)
             if forecast := proven or self._foresee(batch, size, way):
                 return forecast._replace(recomputed=way.share, pieces=way.pieces, piece=size), not proven

@@ -191,7 +191,7 @@ def test_accumulating_on_two_devices_under_a_real_cap():
 def coupled_on_two_devices():
     def outcome(place, loss):
         try:
-            history = safe_fit(place(loss), couplings.X, couplings.Y, couplings.ROWS, **QUIET)
+            history = safe_fit(place(loss), couplings.X, couplings.Y, couplings.ROWS, min_batch_size=24, **QUIET)
         except RuntimeError as error:
             return "refused" if "depends on the order" in error.__notes__[-1] else error.__notes__
         return " ".join(event.kind for event in history.memguard.events)
@@ -213,6 +213,20 @@ def test_coupled_losses_on_two_devices():
     outcomes, scores = in_child(coupled_on_two_devices)
     assert outcomes == ["halve", "halve inexact", "refused"] * 2
     assert_close(*scores)
+
+
+def in_pieces_on_two_devices(guarded):
+    with two_devices()(), faults.unless_in_pieces(12):
+        models = couplings.in_compute_loss(couplings.survival), couplings.compiled(couplings.survival, noisy=True)
+        fit = functools.partial(safe_fit, on_oom="accumulate") if guarded else keras.Model.fit
+        losses = [fit(model, couplings.X, couplings.Y, 48, 2, **QUIET).history["loss"] for model in models]
+    assert np.isfinite(losses).all() and models[1].get_weights()[4].any()  # BatchNorm's mean has moved.
+    return losses[0], models[0].get_weights()
+
+
+@only("tensorflow", "jax")
+def test_calls_in_pieces_on_two_devices():
+    assert_close(in_child(in_pieces_on_two_devices, True), oracle(in_pieces_on_two_devices, False))
 
 
 def piece_sizes():

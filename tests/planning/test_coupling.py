@@ -26,11 +26,21 @@ def inexact(history):
 
 
 def assert_refused(make, most, reason, **options):
+    """Not even the whole batch's outputs fit."""
     model, untrained = make(), make()
     model(X[:2]), untrained(X[:2])
     with faults.above(most), pytest.raises(RuntimeError, match=f"(?s)OOM.*was not split: .*{reason}"):
-        safe_fit(model, X, Y, ROWS, **QUIET, **options)
+        safe_fit(model, X, Y, ROWS, min_batch_size=most, **QUIET, **options)
     assert_same_model(model, untrained, 0)
+
+
+def assert_kept_whole(make, most, reason, **options):
+    with faults.unless_in_pieces(most):
+        history = safe_fit(model := make(), X, Y, ROWS, **QUIET, **options)
+    (event,) = history.memguard.events
+    assert event.kind == "accumulate" and reason in event.message
+    assert_same_history(history, (plain := make()).fit(X, Y, ROWS, **QUIET))
+    assert_same_model(model, plain)
 
 
 @pytest.mark.parametrize(
@@ -44,12 +54,17 @@ def assert_refused(make, most, reason, **options):
     ],
 )
 def test_a_loss_that_depends_on_the_order_is_never_halved(place, loss):
-    assert_refused(lambda: place(loss, noisy=True), 24, "depends on the order")
+    assert_kept_whole(lambda: place(loss), 24, "depends on the order")
+
+
+@pytest.mark.parametrize("place", [compiled, in_train_step])
+def test_the_order_shows_through_batch_norm_and_dropout(place):
+    assert_refused(lambda: place(couplings.two_views, noisy=True), 24, "depends on the order")
 
 
 @pytest.mark.core
 def test_the_order_is_tested_even_where_one_row_fits():
-    assert_refused(lambda: compiled(couplings.survival), 1, "depends on the order", on_oom="accumulate")
+    assert_kept_whole(lambda: compiled(couplings.survival), 1, "depends on the order")
 
 
 def test_the_order_shows_through_noise_that_the_step_draws_itself():
@@ -60,17 +75,29 @@ def test_the_order_shows_through_noise_that_the_step_draws_itself():
     vars(model).update(seeds=keras.random.SeedGenerator(0))
     model._seed_generators.append(model.seeds)
     with faults.above(24), pytest.raises(RuntimeError, match="depends on the order"):
-        safe_fit(model, X, Y, ROWS, **QUIET)
+        safe_fit(model, X, Y, ROWS, min_batch_size=24, **QUIET)
+
+
+@pytest.mark.parametrize("place", [compiled, *ELSEWHERE])
+def test_a_loss_that_halving_would_move_keeps_its_batch(place):
+    assert_kept_whole(lambda: place(couplings.in_batch_negatives), 12, "changes with the batch size")
+
+
+@pytest.mark.parametrize("place", [compiled, in_compute_loss])
+def test_a_loss_that_halving_hardly_moves_is_halved(place):
+    with faults.unless_in_pieces(24):
+        events = safe_fit(place(couplings.dice), X, Y, ROWS, **QUIET).memguard.events
+    assert [event.kind for event in events] == ["halve", "inexact"]
 
 
 @pytest.mark.parametrize(
     ("place", "loss"),
     [*((compiled, loss) for loss in [*BY_SIZE, "dice"]), *zip(ELSEWHERE, BY_SIZE, strict=True)],
 )
-def test_a_loss_that_does_not_add_up_is_halved_as_by_hand_with_a_notice(place, loss):
+def test_where_its_outputs_do_not_fit_a_loss_that_does_not_add_up_is_halved_with_a_notice(place, loss):
     model = place(loss, noisy=True)
     with faults.above(12):
-        history = safe_fit(model, X, Y, ROWS, 2, **QUIET)
+        history = safe_fit(model, X, Y, ROWS, 2, min_batch_size=12, **QUIET)
     expected = place(loss, 0.01, noisy=True)
     expected.fit(X, Y, 12, 2, **QUIET)
     assert_same_model(model, expected)
@@ -86,12 +113,13 @@ def test_a_loss_that_does_not_add_up_is_halved_as_by_hand_with_a_notice(place, l
         (in_a_layer, couplings.dice, 12),
     ],
 )
-def test_a_loss_that_does_not_add_up_is_not_accumulated(place, loss, most):
+def test_where_its_outputs_do_not_fit_a_loss_that_does_not_add_up_is_not_accumulated(place, loss, most):
     assert_refused(lambda: place(loss), most, "cannot be accumulated", on_oom="accumulate")
 
 
 @pytest.mark.parametrize("place", [compiled, in_train_step])
 def test_a_loss_is_not_halved_to_a_size_at_which_it_has_no_gradient(place):
+    assert_kept_whole(lambda: place(couplings.in_batch_negatives), 1, "the samples of a batch")
     assert_refused(lambda: place(couplings.in_batch_negatives), 1, "no usable gradient")
 
 
@@ -144,10 +172,10 @@ def test_the_allowance_for_a_cards_rounding_does_not_hide_a_loss_that_nearly_add
 
 
 @pytest.mark.parametrize(("place", "loss"), [(compiled, couplings.total), (in_a_layer, couplings.mean)])
-def test_a_loss_that_adds_up_is_accumulated_exactly(place, loss):
+def test_where_its_outputs_do_not_fit_a_loss_that_adds_up_is_accumulated_exactly(place, loss):
     model, plain = place(loss), place(loss)
     with faults.above(7):
-        history = safe_fit(model, X, Y, 28, 2, on_oom="accumulate", **QUIET)
+        history = safe_fit(model, X, Y, 28, 2, on_oom="accumulate", min_batch_size=7, **QUIET)
     assert_same_history(history, plain.fit(X, Y, 28, 2, **QUIET))
     assert_same_model(model, plain)
 
@@ -229,7 +257,7 @@ def test_outputs_that_do_not_fit_are_let_go_with_a_notice(caplog):
 
 
 @pytest.mark.parametrize(("loss", "refused"), [(couplings.survival, True), (couplings.dice, False)])
-def test_evaluation_of_a_loss_of_the_models_own(loss, refused, caplog):
+def test_evaluation_of_a_loss_of_the_models_own_whose_outputs_do_not_fit(loss, refused, caplog):
     with faults.above(12):
         if refused:
             with pytest.raises(RuntimeError, match="depends on the order"):
@@ -239,20 +267,24 @@ def test_evaluation_of_a_loss_of_the_models_own(loss, refused, caplog):
             assert "changes with the batch size" in caplog.text
 
 
-def under_a_real_cap(loss):
-    children.cap(room_for_hungry())
-    model = zoo.compiled(lambda: zoo.Chain(layers.Dense(4), Hungry(HUNGER), layers.Dense(3)), "sgd", loss)
-    try:
-        return inexact(safe_fit(model, np.tile(X, (3, 1)), np.tile(Y, (3, 1)), 3 * ROWS, **QUIET))
-    except Exception as error:
-        return error.__notes__[-1]
+def under_a_real_cap(loss, capped):
+    if capped:
+        children.cap(room_for_hungry())
+    hungry = Hungry(HUNGER if capped else 4096)
+    model = zoo.compiled(lambda: zoo.Chain(layers.Dense(4), hungry, layers.Dense(3)), "sgd", loss)
+    history = safe_fit(model, np.tile(X, (3, 1)), np.tile(Y, (3, 1)), 3 * ROWS, **QUIET)
+    return str(history.memguard), model.get_weights()
 
 
 @pytest.mark.capped
 def test_under_a_real_cap():
-    ordered, sized = (children.Child(under_a_real_cap, loss) for loss in (couplings.two_views, couplings.dice))
-    assert "was not split: the loss 'two_views' depends on the order" in ordered.result()
-    assert "changes with the batch size" in sized.result()
+    ordered, sized = (
+        children.Child(under_a_real_cap, loss, True) for loss in (couplings.two_views, couplings.dice)
+    )
+    said, weights = ordered.result()
+    assert "stay whole for the loss, as the loss 'two_views' depends on the order" in said
+    assert_close(weights, under_a_real_cap(couplings.two_views, False)[1])
+    assert "changes with the batch size" in sized.result()[0]
 
 
 @pytest.mark.once

@@ -199,16 +199,20 @@ def test_what_cannot_be_exact_is_said_once_and_batch_norm_keeps_its_pace(caplog)
     assert_close(model.layers[1].moving_variance.numpy(), plain.layers[1].moving_variance.numpy(), 2e-3)
 
 
-@pytest.mark.parametrize(
-    ("make", "reason"),
-    [
-        (zoo.vae, "`train_step` of its own"),
-        (lambda: mlp(loss="dice"), "'dice'"),
-        (lambda: mlp(loss=losses.Tversky()), "tversky"),
-    ],
-)
-def test_what_does_not_add_up_is_refused_before_training(make, reason):
-    model = make()
-    with pytest.raises(ValueError, match=f'{reason}.*on_oom="halve"'):
+def test_float8_is_refused_before_training():
+    model = mlp()
+    model.quantize("float8")
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match=r'float8.*on_oom="halve"'):
         safe_fit(model, X, Y, on_oom="accumulate")
+    assert int(model.optimizer.iterations) == 0
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"), [(zoo.vae, "`train_step` of its own"), (lambda: mlp(loss=losses.Tversky()), "tversky")]
+)
+def test_what_does_not_add_up_is_refused_where_its_outputs_do_not_fit(make, reason):
+    model = make()
+    with faults.above(50), pytest.raises(RuntimeError, match=f'{reason}.*on_oom="halve"'):
+        safe_fit(model, X, None if make is zoo.vae else Y, SIZE, on_oom="accumulate", min_batch_size=50, **QUIET)
     assert int(model.optimizer.iterations) == 0

@@ -299,10 +299,10 @@ def test_a_trained_tensor_that_a_layer_finds_by_itself_is_never_left_without_its
     elsewhere = types.SimpleNamespace()
 
     class Scaled(coupled.Stepping):
-        def update(self, data):
+        def update(self, x, y):
             def objective():
                 elsewhere.scale = ops.exp(self.gain.kernel[0, 0])
-                return rooted(data[1], self.body(data[0]))
+                return rooted(y, self.body(x))
 
             return self.descend(self.trainable_weights, objective)
 
