@@ -85,7 +85,7 @@ def cap_between(least, plain):
 
 def cap_for(piece):
     """Under it, a step on one piece fits, and one on two does not. JAX's compiler needs room beside it."""
-    return round(piece * 1.6) + (160 if BACKEND == "jax" else 0)
+    return round(piece * 1.6) + (64 if BACKEND == "jax" else 0)
 
 
 def rows_of(x):

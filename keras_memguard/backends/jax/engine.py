@@ -15,6 +15,7 @@ import numpy as np
 
 from keras_memguard.backends import Batch, Body, Engine
 from keras_memguard.backends.engine import inputs_of
+from keras_memguard.backends.jax.convolutions import with_fast_convolutions
 from keras_memguard.backends.jax.devices import JaxDevices
 from keras_memguard.backends.jax.pieces import JaxPieces
 from keras_memguard.backends.jax.probes import JaxProbes
@@ -208,7 +209,9 @@ class JaxEngine(Engine):
         return donated, results, {i: kept[i] for i in written}
 
     def _program(self, body: Body | None, data: Any, args: Any, totals: Any = None, many: bool = False) -> Program:
-        function = functools.partial(_with_receipt, self._scan if many else functools.partial(self._pure, body))
+        function: Any = functools.partial(
+            _with_receipt, self._scan if many else functools.partial(self._pure, body)
+        )
         if not self._jit:
             return Program(function)
         programs = self._programs if body is None else self._bodies
@@ -216,6 +219,8 @@ class JaxEngine(Engine):
         key = (body, self.recomputer.way, many, bool(sharded), _signature((data, args)))
         if key not in programs:
             options = self.recomputer.compiler_options()
+            if self.recomputer.way.pieces > 1 and not self.devices.has_accelerator():
+                function = with_fast_convolutions(function)
             jitted = jax.jit(
                 function, donate_argnums=(0, 4), out_shardings=self._replicated, compiler_options=options
             )
