@@ -12,7 +12,16 @@ from keras_memguard.cli import verdict
 
 
 @pytest.mark.slow
-def test_every_case_passes_here(monkeypatch):
+@pytest.mark.only("tensorflow", "jax")
+@pytest.mark.parametrize("name", verdict.CASES)
+def test_each_case_passes_here(name):
+    result = verdict.run_case(name, dict(os.environ))
+    assert result.status == "ok", result
+
+
+@pytest.mark.slow
+@pytest.mark.only("torch")
+def test_the_command_passes_here(monkeypatch):
     monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # Beside other tests, spinning threads take minutes.
     ended = subprocess.run([sys.executable, "-m", "keras_memguard", "check"], capture_output=True, text=True)
     assert ended.returncode == 0, ended.stdout + ended.stderr

@@ -9,6 +9,7 @@ import pytest
 from models import assert_close
 from needs import need
 
+only = pytest.mark.only
 WIDTH = 1024
 
 
@@ -20,7 +21,16 @@ def capped(job, rows, guarded):
 
 @pytest.mark.capped
 @pytest.mark.slow
-@pytest.mark.parametrize("job", coupled.JOBS)
+@pytest.mark.parametrize(
+    "job",
+    [  # `benchmarks/pieces.py` runs each on any back end.
+        pytest.param(coupled.contrastive, marks=only("tensorflow", "torch")),
+        pytest.param(coupled.dice_unet, marks=only("jax")),
+        pytest.param(coupled.vae, marks=only("jax", "torch")),
+        pytest.param(coupled.gan, marks=only("tensorflow", "torch")),
+        pytest.param(coupled.distiller, marks=only("torch")),
+    ],
+)
 def test_a_batch_eight_times_too_large(job):
     rows = 256 if job is coupled.gan else 512
     actual, report = children.in_child(capped, job, rows, True)
