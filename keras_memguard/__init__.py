@@ -10,6 +10,7 @@ __all__ = [
     "MemoryLogger",
     "Report",
     "estimate_memory",
+    "guarded",
     "is_out_of_memory",
     "release_memory",
     "safe_evaluate",

@@ -1,6 +1,7 @@
 """The public names, which the package loads when one of them is first used."""
 
 from keras_memguard.api.estimate import estimate_memory as estimate_memory
+from keras_memguard.api.everywhere import guarded as guarded
 from keras_memguard.api.guard import MemoryGuard as MemoryGuard
 from keras_memguard.api.logger import MemoryLogger as MemoryLogger
 from keras_memguard.api.signatures import safe_evaluate as safe_evaluate

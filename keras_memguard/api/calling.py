@@ -29,36 +29,66 @@ from keras_memguard.reporting.report import Event, Report
 from keras_memguard.step.job import Job
 from keras_memguard.step.session import check_job
 
-_METHODS = {"train": "fit", "test": "evaluate", "predict": "predict"}
+METHODS: dict[Mode, str] = {"train": "fit", "test": "evaluate", "predict": "predict"}
 _TURNS: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDictionary()  # By model.
+
+
+def turn(model: Any, mode: Mode) -> contextlib.AbstractContextManager[Any]:
+    """Threads take turns at calls that keep their state on the model, as an evaluation keeps its metrics."""
+    if mode == "test" or (mode == "predict" and backends.active().empties_variables):
+        return _TURNS.setdefault(model, threading.RLock())
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def explaining(model: Any, mode: Mode, job: Job) -> Iterator[None]:
+    """If this block raises, the model is left usable, and a shortage outside any step gets its diagnosis."""
+    backend = backends.active()
+    try:
+        yield
+    except BaseException as error:
+        backend.settle(model)
+        backend.processes.leave()
+        if isinstance(error, Exception) and not diagnosis.is_explained(error):
+            if classify(error):
+                diagnosis.explain_outside(error, model, mode, job)
+            elif backend.processes.count() > 1 and is_lost_peer(error):
+                diagnosis.explain_lost_peer(error)
+        raise
+
+
+def callbacks_in(given: Any) -> list[Any]:
+    listed = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else given
+    return keras.tree.flatten(listed) if listed else []
 
 
 class Call:
     """The arguments of a call, by name, for whatever signature the model's method has."""
 
-    def __init__(self, model: Any, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Any, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any], own: Any = None
+    ) -> None:
+        """`own` is Keras's own method, to call in place of the model's."""
         anatomy.check_model(model)
         self.model, self.mode, self.report = model, mode, Report()
         self._feeds: dict[Mode, feed.Feed] = {}
         names = ["on_oom", "min_batch_size", "memory_limit", *["lr_scaling"] * (mode == "train")]
         options = {name: kwargs.pop(name) for name in names if name in kwargs}
-        name = _METHODS[mode]
-        self._method = anatomy.unhooked(model, name)
+        name = METHODS[mode]
+        self._method = own or anatomy.unhooked(model, name)
         signature = inspect.signature(self._method)
         if not any(p.name == "callbacks" or p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
             raise TypeError(f"`{type(model).__name__}.{name}` takes no `callbacks`, so it cannot be guarded.")
         signature.bind(*args, **kwargs)
         # An override that takes `*args` passes them on to Keras's method.
-        own = [p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+        first = [p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
         keras_names = list(inspect.signature(getattr(keras.Model, name)).parameters)[1:]
-        self._positional = (own + keras_names[len(own) :])[: len(args)]
+        self._positional = (first + keras_names[len(first) :])[: len(args)]
         self.arguments = dict(zip(self._positional, args, strict=True)) | kwargs
         # Only Keras's own code is known to take a stream in place of arrays.
-        self.can_stream = not anatomy.overrides(model, name) and not anatomy.has_own_steps(model, mode)
+        self.can_stream = bool(own or not anatomy.overrides(model, name)) and not anatomy.has_own_steps(model, mode)
 
-        given = self.arguments.get("callbacks")
-        listed = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else given
-        self.callbacks = keras.tree.flatten(listed) if listed else []
+        self.callbacks = callbacks_in(self.arguments.get("callbacks"))
         self._guard = self._choose_guard(options)
         self.options = self._guard.options
         check_job(model, self.options, mode)
@@ -98,25 +128,14 @@ class Call:
         backend = backends.active()
         job = Job(self.options, self.devices, feed.loaders_among(self.arguments), self._feeds, collector)
         methods[f"make_{self.mode}_function"] = self._make_function
-        with self.turn():
-            try:
-                with self._guarding(job, methods), backend.keeping_scopes(), self._arrays_on_host():
-                    return self._with_data_that_fits(job)
-            except BaseException as error:
-                backend.settle(self.model)
-                backend.processes.leave()
-                if isinstance(error, Exception) and not diagnosis.is_explained(error):
-                    if classify(error):
-                        diagnosis.explain_outside(error, self.model, self.mode, job)
-                    elif backend.processes.count() > 1 and is_lost_peer(error):
-                        diagnosis.explain_lost_peer(error)
-                raise
-
-    def turn(self) -> contextlib.AbstractContextManager[Any]:
-        """Threads take turns at calls that keep their state on the model, as an evaluation keeps its metrics."""
-        if self.mode == "test" or (self.mode == "predict" and backends.active().empties_variables):
-            return _TURNS.setdefault(self.model, threading.RLock())
-        return contextlib.nullcontext()
+        with (
+            turn(self.model, self.mode),
+            explaining(self.model, self.mode, job),
+            self._guarding(job, methods),
+            backend.keeping_scopes(),
+            self._arrays_on_host(),
+        ):
+            return self._with_data_that_fits(job)
 
     def _make_function(self, *args: Any, **kwargs: Any) -> Any:
         # Another thread's first call would otherwise make the function too, over this one's hook.

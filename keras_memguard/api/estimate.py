@@ -9,9 +9,9 @@ import keras
 import numpy as np
 
 from keras_memguard import backends
-from keras_memguard.api.options import check_options
 from keras_memguard.core import MIB, check_count, halvings, interrupts, tolerating_faults
 from keras_memguard.core.errors import is_out_of_memory
+from keras_memguard.core.options import check_options
 from keras_memguard.core.segments import Way
 from keras_memguard.data.sequence import ArraySequence
 from keras_memguard.data.streaming import count_rows

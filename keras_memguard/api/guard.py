@@ -1,14 +1,17 @@
 """`MemoryGuard`: recovery as a callback."""
 
+import copy
 from typing import Any
 
 from keras_memguard import backends
-from keras_memguard.api.options import check_options
 from keras_memguard.core import Mode
+from keras_memguard.core.options import check_options
 from keras_memguard.keras_internals.callback import Watcher
 from keras_memguard.keras_internals.feed import loaders_among
-from keras_memguard.keras_internals.keras_call import arguments
+from keras_memguard.keras_internals.keras_call import arguments, callbacks
+from keras_memguard.monitoring import release
 from keras_memguard.monitoring.monitor import Monitor
+from keras_memguard.monitoring.tracing import Tracer
 from keras_memguard.reporting.narration import Narrator, tell
 from keras_memguard.reporting.report import Event, Report
 from keras_memguard.step.job import Job
@@ -33,6 +36,7 @@ class MemoryGuard(Watcher):
 
     Attributes:
         report: The `Report` of the latest `fit`.
+        reports: Those of all, oldest first. Copies of the guard share them, as a tuner makes one for each trial.
 
     Example:
 
@@ -43,7 +47,7 @@ class MemoryGuard(Watcher):
     ```
     """
 
-    _UNPICKLED = ("given", "_session", "_narrator", "_monitor")
+    _UNPICKLED = ("given", "_session", "_narrator", "_monitor", "_tracer")
 
     def __init__(
         self,
@@ -55,12 +59,20 @@ class MemoryGuard(Watcher):
     ) -> None:
         super().__init__()
         self.options = check_options(on_oom, lr_scaling, min_batch_size, memory_limit)
-        self.report = Report()
+        self.reports: list[Report] = []
         self.given: tuple[Job, Report] | None = None  # By `safe_fit`, which knows more than a callback is told.
         self._session: Session | None = None
         self._narrator: Narrator | None = None
         self._monitor: Monitor | None = None
+        self._tracer: Tracer | None = None
         self._leaking = False
+
+    @property
+    def report(self) -> Report:
+        return self.reports[-1] if self.reports else Report()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> MemoryGuard:
+        return copy.copy(self)
 
     def _begin(self, mode: Mode) -> None:
         if self._session is None or mode == "train" or not self._session.call.is_running():
@@ -69,11 +81,15 @@ class MemoryGuard(Watcher):
                 Job(self.options, backends.active().devices(self.watched), loaders_among(arguments())),
                 Report(),
             )
+            release.tidy(self.watched, job.devices)
             self._narrator = Narrator(report, job)
             session = self._session = Session(self.watched, job, mode, self.epochs, self._narrator)
             session.open()
             if mode == "train":
-                self.report, self._leaking = report, False
+                self.reports.append(report)
+                self._tracer, self._leaking = Tracer(*self.suspects()), False
+                trials = (getattr(getattr(x, "trial", None), "trial_id", None) for x in callbacks())
+                report.trial = next((str(trial) for trial in trials if trial is not None), None)
             # Without `safe_fit`, nobody closes the session of a call that raises, so the monitor lets go of it.
             if mode == "train" or not self.given:
                 self._monitor = Monitor(
@@ -93,12 +109,12 @@ class MemoryGuard(Watcher):
             self._session.close()
         if self._monitor:
             self._monitor.stop()
-        self._session = self._narrator = self._monitor = None
+        self._session = self._narrator = self._monitor = self._tracer = None
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._begin("train")
-        if getattr(self.watched, "history", None) is not None:
-            self.watched.history.memguard = self.report
+        if self._narrator and getattr(self.watched, "history", None) is not None:
+            self.watched.history.memguard = self._narrator.report
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._session and self._narrator:
@@ -106,18 +122,22 @@ class MemoryGuard(Watcher):
             self._narrator.begin_epoch(epoch)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        monitor, epochs = self._monitor, self.epochs
-        if monitor is None or self._session is None:
+        monitor, session, epochs = self._monitor, self._session, self.epochs
+        if not (monitor and session and self._narrator):
             return
-        self._session.end_epoch()
-        self.report.memory.append(monitor.row(epoch, finished=True))
+        session.end_epoch()
+        report = self._narrator.report
+        report.memory.append(monitor.row(epoch, finished=True) | report.running_at())
         self._leaking = self._leaking or monitor.leak(epoch, epochs) is not None
-        if self._leaking:  # It may only be garbage that Python has not got round to.
-            self._session.job.devices.collect()
+        if self._leaking:  # It may only be garbage, slack, or steps for shapes that do not come again.
+            session.forget_unused()
+            session.job.devices.collect()
             monitor.reread()
-        is_news = self._leaking and not any(event.kind == "leak" for event in self.report.events)
-        if is_news and (leak := monitor.leak(epoch, epochs)):
-            tell(self.report, Event("leak", str(leak), "train", epoch))
+        if self._tracer and (
+            leak := monitor.traced_leak(epoch, epochs, self._tracer, list(session.job.compiled_for))
+        ):
+            self._tracer = None
+            tell(report, Event("leak", str(leak), "train", epoch))
 
     def on_train_end(self, logs: Any = None) -> None:
         self._end("train")

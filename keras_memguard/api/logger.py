@@ -8,14 +8,18 @@ from typing import Any
 
 from keras_memguard import backends
 from keras_memguard.keras_internals.callback import Watcher
+from keras_memguard.keras_internals.feed import are_arrays
 from keras_memguard.keras_internals.hooks import Hook
-from keras_memguard.keras_internals.keras_call import KerasCall
+from keras_memguard.keras_internals.keras_call import KerasCall, arguments
 from keras_memguard.monitoring import logfile
 from keras_memguard.monitoring.monitor import Monitor, Row
+from keras_memguard.monitoring.tracing import Tracer
 from keras_memguard.reporting.narration import logger
+from keras_memguard.reporting.report import Report
 
 _KEYS = ("host_mem_mb", "host_peak_mb", "gpu_mem_mb", "gpu_peak_mb")
 _PROGRESS_SECONDS = 5.0
+_KERAS_BATCH_SIZE = 32
 
 
 class MemoryLogger(Watcher):
@@ -37,13 +41,15 @@ class MemoryLogger(Watcher):
     ```
     """
 
-    _UNPICKLED = ("_monitor",)
+    _UNPICKLED = ("_monitor", "_tracer")
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         super().__init__()
         self.path = None if path is None else Path(path).expanduser()
         self._file: Path | None = None
         self._monitor: Monitor | None = None
+        self._tracer: Tracer | None = None
+        self._requested: int | None = None
         self._run = ""
         self._epoch: int | None = None
         self._due = 0.0
@@ -52,7 +58,7 @@ class MemoryLogger(Watcher):
     def close(self) -> None:
         if self._monitor:
             self._monitor.stop()
-        self._monitor = None
+        self._monitor = self._tracer = None
 
     def on_train_begin(self, logs: Any = None) -> None:
         self.close()
@@ -62,6 +68,8 @@ class MemoryLogger(Watcher):
             number = backends.active().processes.rank()
             self._file = (self.path.with_suffix(f".{number}{self.path.suffix}") if number else self.path).absolute()
             logfile.start(self._file)
+        self._tracer, given = Tracer(*self.suspects()), arguments()
+        self._requested = given.get("batch_size") or (_KERAS_BATCH_SIZE if are_arrays(given.get("x")) else None)
         self._monitor = Monitor(
             backends.active().devices(self.watched), KerasCall(), self._write_progress, reset=True
         )
@@ -84,9 +92,14 @@ class MemoryLogger(Watcher):
         if logs is not None:
             logs.update({key: row[key] for key in _KEYS if key in row})
         self._write(row, finished=True)
-        guarded = isinstance(vars(self.watched).get("make_train_function"), Hook)  # Then the guard warns.
-        if not guarded and (leak := self._monitor.leak(epoch, self.epochs)):
+        tracer = None if self._report() else self._tracer  # A guard warns by itself.
+        if tracer and (leak := self._monitor.traced_leak(epoch, self.epochs, tracer)):
+            self._tracer = None
             self._warn("leak", str(leak))
+
+    def _report(self) -> Report | None:
+        is_guarded = isinstance(vars(self.watched).get("make_train_function"), Hook)
+        return getattr(getattr(self.watched, "history", None), "memguard", None) if is_guarded else None
 
     def on_train_end(self, logs: Any = None) -> None:
         self.close()
@@ -94,6 +107,7 @@ class MemoryLogger(Watcher):
     def _write(self, row: Row, finished: bool) -> None:
         if self._file:
             epochs = (self.params or {}).get("epochs")
+            row = row | (self._report() or Report(self._requested and int(self._requested))).running_at()
             try:
                 logfile.append(
                     self._file, {**row, "finished": finished, "epochs": epochs and int(epochs), "run": self._run}

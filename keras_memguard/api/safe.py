@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_memguard.api.calling import Call
+from keras_memguard.api.calling import Call, turn
 from keras_memguard.core import interrupts
 from keras_memguard.data import streaming
 from keras_memguard.data.collector import Collector, OutputRelay
@@ -44,7 +44,10 @@ def _stream_fit(call: Call) -> None:
 
 @interrupts.held()
 def fit(model: keras.Model, *args: Any, **kwargs: Any) -> keras.callbacks.History:
-    call = Call(model, "train", args, kwargs)
+    return run_fit(Call(model, "train", args, kwargs))
+
+
+def run_fit(call: Call) -> keras.callbacks.History:
     if call.can_stream:
         _stream_fit(call)
     history = call.run(
@@ -65,7 +68,10 @@ def _from_callback(outer: Call, name: str, safe: Callable[..., Any], *args: Any,
 
 @interrupts.held()
 def evaluate(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-    call = Call(model, "test", args, kwargs)
+    return run_evaluate(Call(model, "test", args, kwargs))
+
+
+def run_evaluate(call: Call) -> Any:
     size, steps = call.arguments.get("batch_size"), call.arguments.get("steps")
     if call.can_stream and (sequence := streaming.as_sequence(call.data(), size, steps)):
         call.stream("test", sequence)
@@ -74,7 +80,10 @@ def evaluate(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
 
 @interrupts.held()
 def predict(model: keras.Model, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-    call = Call(model, "predict", args, kwargs)
+    return run_predict(Call(model, "predict", args, kwargs), out)
+
+
+def run_predict(call: Call, out: Any = None) -> Any:
     if not call.can_stream:
         if out is not None:
             raise ValueError("`out` cannot be filled by a model with a `predict` of its own. Leave it out.")
@@ -83,8 +92,8 @@ def predict(model: keras.Model, *args: Any, out: Any = None, **kwargs: Any) -> A
     rows, widened = 0, False
     if sequence := streaming.as_sequence(call.data(), size, steps):
         if not (size or steps or call.callbacks or isinstance(call.arguments["x"], ArraySequence)):
-            with call.turn():
-                wide = widest_batch(model, sequence, call.options)
+            with turn(call.model, call.mode):
+                wide = widest_batch(call.model, sequence, call.options)
             widened, sequence.batch_size = wide > sequence.batch_size, wide
         rows = len(sequence.rows[: steps and steps * sequence.batch_size])
         call.stream("predict", sequence, padded=widened)

@@ -7,7 +7,7 @@ import keras
 
 from keras_memguard.backends.backend import Backend, Processes
 from keras_memguard.backends.devices import Device, Devices
-from keras_memguard.backends.engine import COMPILED, Body, Engine
+from keras_memguard.backends.engine import COMPILED, Body, Engine, Lasting
 from keras_memguard.backends.probes import Probes
 from keras_memguard.backends.recomputer import Recomputer
 from keras_memguard.backends.tensors import Batch, Tensors

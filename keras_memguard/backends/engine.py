@@ -4,8 +4,9 @@ import contextlib
 import math
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -29,6 +30,17 @@ type Body = Callable[[Any, Any], tuple[Any, list[Any]]]
 COMPILED: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
+@dataclass(frozen=True)
+class Lasting:
+    """A body that later calls need not compile again. Its `key` tells all that it does, and holds no model."""
+
+    key: Hashable
+    body: Body = field(compare=False)
+
+    def __call__(self, data: Any, args: Any) -> tuple[Any, list[Any]]:
+        return self.body(data, args)
+
+
 class Engine(ABC):
     """Stands in for `function`, which Keras has made for one mode's steps."""
 
@@ -48,7 +60,14 @@ class Engine(ABC):
     def __init__(self, model: Any, mode: Mode, function: Any) -> None:
         self.model, self.mode, self.function = model, mode, function
         self.compiled = COMPILED.setdefault(function, {})
+        self._bodies: dict[Body, dict[Any, Any]] = {}
         self._constants: dict[tuple[float, str], Any] = {}
+
+    def _cache_for(self, body: Body | None, lasting: dict[Any, Any]) -> dict[Any, Any]:
+        """Where the compiled forms of a body are kept."""
+        if isinstance(body, Lasting):
+            return lasting.setdefault(("body", body.key), {})
+        return lasting.setdefault("step", {}) if body is None else self._bodies.setdefault(body, {})
 
     def adopt(self, args: tuple[Any, ...]) -> None:
         """Take the model's state from the arguments of Keras's function, if it is among them."""

@@ -30,7 +30,7 @@ class Pieces[E: Engine](ABC):
         self.engine: E = weakref.proxy(engine)
         # By the name of each part that has run in pieces, how its result differs. It stays with the compiled steps.
         self.cut: dict[str, list[str]] = engine.compiled.setdefault("cut", {})
-        self._passed: dict[object, set[Key]] = {}
+        self._passed: dict[object, set[Key]] = engine.compiled.setdefault("passed", {})
         self._contents: dict[tuple[int, int, int], Contents] = {}
         self._is_open = True  # Whether a layer that is called now may be cut.
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from keras_memguard.keras_internals import anatomy
+from keras_memguard.keras_internals import anatomy, feed, keras_call
 
 
 class Watcher(keras.callbacks.Callback):
@@ -21,6 +21,11 @@ class Watcher(keras.callbacks.Callback):
     def watched(self) -> Any:
         """`self.model` without its side effect on JAX, which writes the whole state back into the variables."""
         return self._model
+
+    def suspects(self) -> tuple[Any, list[Any], list[Any]]:
+        """What may hold on to memory in the present `fit`: the model, the other callbacks and the loaders."""
+        others = [x for x in keras_call.callbacks() if not isinstance(x, Watcher)]
+        return self.watched, others, feed.loaders_among(keras_call.arguments())
 
     @property
     def epochs(self) -> int:

@@ -81,8 +81,11 @@ class Hook:
             self.replaces = vars(target).get(name)
             vars(target)[name] = self
 
+    def is_this_threads(self) -> bool:
+        return threading.get_ident() == self._thread
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == self._thread:
+        if self.is_this_threads():
             return self._function(*args, **kwargs)
         cls = type(self._target)
         return (self.replaces or getattr(cls, self._name).__get__(self._target, cls))(*args, **kwargs)

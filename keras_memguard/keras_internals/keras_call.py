@@ -31,8 +31,9 @@ def _calling_frame() -> FrameType | None:
 class KerasCall:
     """Keras calls no hook when it raises, so a callback has to look. Until it does, this holds the call's data."""
 
-    def __init__(self) -> None:
-        self._frame, self._ended = _calling_frame(), False
+    def __init__(self, found: bool = True) -> None:
+        """One that is not to be `found` counts as running for good."""
+        self._frame, self._ended = _calling_frame() if found else None, False
 
     def is_innermost(self) -> bool:
         """False within a call that a callback or a generator makes."""
@@ -54,6 +55,11 @@ def arguments() -> Mapping[str, Any]:
     return frame.f_locals if (frame := _calling_frame()) else {}
 
 
+def callbacks() -> list[Any]:
+    given = arguments().get("callbacks")
+    return given.callbacks if isinstance(given, keras.callbacks.CallbackList) else []
+
+
 def _unwatched_pass() -> tuple[int, Any] | None:
     """The present step and Keras's iterator, unless the pass may end early or a callback act between two steps."""
     frame = _calling_frame()
@@ -63,9 +69,9 @@ def _unwatched_pass() -> tuple[int, Any] | None:
     step, steps = names.get("begin_step"), names.get("epoch_iterator")
     if step is None or steps is None or getattr(names["self"], _STOP_FLAGS[frame.f_code.co_name]):
         return None
-    callbacks, call = names["callbacks"], frame.f_code.co_name
-    is_watched = any(watches_batches(callback, call) for callback in callbacks.callbacks)
-    if is_watched or not _has_hooks_of(callbacks, keras.callbacks.CallbackList, call):
+    given, call = names["callbacks"], frame.f_code.co_name
+    is_watched = any(watches_batches(callback, call) for callback in given.callbacks)
+    if is_watched or not _has_hooks_of(given, keras.callbacks.CallbackList, call):
         return None
     return step, steps
 

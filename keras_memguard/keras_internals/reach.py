@@ -46,7 +46,7 @@ def attachments(model: Any) -> list[Any]:
         if inspect.ismethod(value):
             queue.append(value.__func__)
         elif inspect.isfunction(value):
-            queue.extend(_named_by(value))
+            queue.extend(named_by(value))
         elif is_users_part(value):
             queue += [*vars(value).values(), *_methods(value)]
     return found
@@ -72,7 +72,7 @@ def _methods(part: Any) -> Iterator[Any]:
         yield from (inspect.unwrap(x) for name, x in vars(cls).items() if name not in _RUN_BEFORE and callable(x))
 
 
-def _named_by(function: FunctionType) -> Iterator[Any]:
+def named_by(function: FunctionType) -> Iterator[Any]:
     """What a function of the user's takes from its closure and its module, except other modules' functions."""
     if not _is_own_function(function):
         return

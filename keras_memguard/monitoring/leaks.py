@@ -24,10 +24,11 @@ class Leak(NamedTuple):
     place: str
     rate: float
     last_epoch: int | None  # In which memory runs out, counted from 1; None if the limit is unknown.
+    cause: str = ""  # A sentence.
 
     def __str__(self) -> str:
         end = f", and at that rate will run out at epoch {self.last_epoch}" if self.last_epoch else ""
-        return f"{self.place} memory is growing by {format_bytes(self.rate)} per epoch{end}."
+        return f"{self.place} memory is growing by {format_bytes(self.rate)} per epoch{end}. {self.cause}".strip()
 
 
 def _steady_rate(used: Sequence[int]) -> float:
@@ -37,6 +38,14 @@ def _steady_rate(used: Sequence[int]) -> float:
     steps = [(marks[i + 1] - marks[i]) / span for i in range(_EPOCHS)]
     rate = median(steps)
     return rate if min(steps) > 0.6 * rate and steps[-1] > 0.7 * steps[0] else 0.0
+
+
+def continued(history: Sequence[Usage]) -> list[Usage]:
+    """With one more epoch, that grows as the last has."""
+    if len(history) < _EPOCHS:
+        return list(history)
+    (used, peak, free), step = history[-1], history[-1].used - history[-2].used
+    return [*history, Usage(used + step, peak + step, free and free - step)]
 
 
 def find_leak(place: str, history: Sequence[Usage], epoch: int, epochs: int) -> Leak | None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 VERSION = 1
 _REQUIRED = {"run", "epoch", "finished", "host_mem_mb", "host_peak_mb"}
 _OF_A_CARD = {"index", "name", "reserved_mb", "others_mb", "total_mb"}
+_FIGURES = ("_mb", "batch_size", "learning_rate_scale")  # How their keys end.
 _MOST = 1e15  # No count or figure comes near this.
 
 
@@ -61,7 +62,7 @@ def _has_figures(record: Any, required: set[str]) -> bool:
     """Whether it has these keys, and each figure is a number or null."""
     if not isinstance(record, dict) or not required <= record.keys():
         return False
-    figures = (value for key, value in record.items() if key.endswith("_mb") and value is not None)
+    figures = (value for key, value in record.items() if key.endswith(_FIGURES) and value is not None)
     return all(type(value) in (int, float) and abs(value) < _MOST for value in figures)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras_memguard.backends import Devices
@@ -10,7 +10,8 @@ from keras_memguard.core.units import to_mib
 from keras_memguard.keras_internals.keras_call import KerasCall
 from keras_memguard.memory import host, nvml
 from keras_memguard.memory.threads import repeating
-from keras_memguard.monitoring.leaks import Leak, Usage, find_leak
+from keras_memguard.monitoring.leaks import Leak, Usage, continued, find_leak
+from keras_memguard.monitoring.tracing import Shapes, Tracer
 from keras_memguard.planning.budget import HOST, peaks_on
 
 type Row = dict[str, Any]
@@ -92,6 +93,19 @@ class Monitor:
         """The most urgent leak, as of the end of `epoch`."""
         found = (find_leak(place, history, epoch + 1, epochs) for place, history in self._history.items())
         return min(filter(None, found), key=lambda leak: leak.last_epoch or float("inf"), default=None)
+
+    def may_leak(self, epoch: int, epochs: int) -> bool:
+        """Whether one more epoch like this one would show a leak."""
+        histories = self._history.items() if epoch + 1 < epochs else ()
+        return any(find_leak(place, continued(history), epoch + 2, epochs) for place, history in histories)
+
+    def traced_leak(self, epoch: int, epochs: int, tracer: Tracer, shapes: Sequence[Shapes] = ()) -> Leak | None:
+        """The same as `leak`, with its cause. Call it after each epoch, until there is one."""
+        if leak := self.leak(epoch, epochs):
+            return leak._replace(cause=tracer.cause(leak.place, leak.rate, epoch, shapes))
+        if self.may_leak(epoch, epochs):
+            tracer.prepare(epoch, shapes)
+        return None
 
     def reread(self) -> None:
         """Correct the last epoch's figures, as memory has been freed since."""

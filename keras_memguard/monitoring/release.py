@@ -1,11 +1,17 @@
 """Give back memory that nothing needs any more."""
 
 import gc
-from typing import NamedTuple
+import weakref
+from typing import Any, NamedTuple
 
 from keras_memguard import backends
+from keras_memguard.backends import Devices
 from keras_memguard.core import classify, format_bytes
 from keras_memguard.memory import host, tracebacks
+
+_WORTH_TIDYING = 1.02  # Times what was in use after the last time.
+_seen: weakref.WeakSet[Any] = weakref.WeakSet()  # Models.
+_after_tidying: list[int] = []
 
 
 class Released(NamedTuple):
@@ -27,6 +33,22 @@ def forget_last_failure() -> None:
         backends.active().devices().collect()
 
 
+def _in_use(devices: Devices) -> list[int]:
+    return [host.resident(), sum(device.used for device in devices.in_use())]
+
+
+def tidy(model: Any, devices: Devices) -> None:
+    """A new model often follows a dead one, whose cycles Python is slow to collect, as it cannot see their size."""
+    if model in _seen:
+        return
+    _seen.add(model)
+    if any(now > before * _WORTH_TIDYING for now, before in zip(_in_use(devices), _after_tidying, strict=False)):
+        devices.collect()
+    elif _after_tidying:
+        return
+    _after_tidying[:] = _in_use(devices)
+
+
 def release_memory() -> Released:
     """Free what dead models, the last traceback and the allocators' caches hold.
 
@@ -39,22 +61,15 @@ def release_memory() -> Released:
     Example:
 
     ```python
-    for train, test in folds:
-        model = build()
-        safe_fit(model, x[train], y[train])
-        del model
-        release_memory()
+    del model, history
+    print(release_memory())
     ```
     """
     backend = backends.active()
-
-    def in_use() -> tuple[int, int]:
-        return host.resident(), sum(device.used for device in backend.devices().in_use())
-
-    before = in_use()
+    before = _in_use(backend.devices())
     if (error := tracebacks.last_error()) is not None:
         tracebacks.let_go(error)
     backend.drop_caches()
     gc.collect()  # Finalizers that run now free more for the next pass.
     backend.devices().collect()
-    return Released(*(max(old - new, 0) for old, new in zip(before, in_use(), strict=True)))
+    return Released(*(max(old - new, 0) for old, new in zip(before, _in_use(backend.devices()), strict=True)))

@@ -61,7 +61,7 @@ class Foresight:
         need, limit = bound, self.budget()
         is_near = limit and need + undo.state.large_bytes > limit.room * _NO_NEED_TO_MEASURE
         if limit and is_near:
-            self._tighten()
+            self.tighten()
             self._engine.devices.collect()
             limit = self.budget() or limit
             # Where failing is harmless, measure first only if that is quicker than a failure.
@@ -76,7 +76,7 @@ class Foresight:
         if not limit:
             return fit, Forecast(bound, copies_fit=True, may_overlap=self._may_overlap(not self._has_failed))
         if need > limit.usable * _CROWDED and (is_near or engine.has_analysis):
-            self._tighten()
+            self.tighten()
         elif not failed:
             self._tight = was_tight
         return fit, self.forecast(batch, bound, need, limit)
@@ -86,7 +86,9 @@ class Foresight:
         copies, free = self._undo.state.large_bytes * (1 + self._may_overlap(False)), limit.usable
         left = free * _LEAVES_ROOM - need - copies
         two_fit = left >= need + _LOADING_BYTES * batch.elements and not (self._tight or self._has_failed)
-        forecast = Forecast(bound, left >= 0 or copies <= free * NEGLIGIBLE, self._may_overlap(two_fit))
+        forecast = Forecast(
+            bound, left >= 0 or copies <= free * NEGLIGIBLE, self._may_overlap(two_fit), is_tight=bool(self._tight)
+        )
         if not limit.hard:
             return forecast
         spare = max(limit.room - need, free * _ALWAYS_SPARE)
@@ -96,7 +98,7 @@ class Foresight:
         """A card's steps use the same memory in turn. On a CPU, one may take its own before the last is back."""
         return self._engine.is_async and (two_fit or self._engine.devices.has_accelerator())
 
-    def _tighten(self) -> None:
+    def tighten(self) -> None:
         if not self._engine.devices.has_accelerator():
             self._tight = self._tight or heap.Tight()
 
@@ -107,7 +109,7 @@ class Foresight:
         """After a failure of steps that had fitted. Returns whether holes in the heap may have been the cause."""
         if self._tight or heap.idle() < _MANY_HOLES or not self.budget():
             return False
-        self._tighten()
+        self.tighten()
         return bool(self._tight)
 
     def _readable(self, batch: Batch, sizes: list[int], obstacle: Obstacle) -> list[int]:

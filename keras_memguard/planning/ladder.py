@@ -16,11 +16,11 @@ class Ladder:
         self._engine, self._options, self._experience = engine, options, experience
         self.is_asked_to_recompute = engine.mode == "train" and options.on_oom != "raise"
         self._recomputes = self.is_asked_to_recompute and engine.recomputer.is_possible
-        self._keeps_whole = options.on_oom == "recompute"
+        experience.keeps_whole |= options.on_oom == "recompute"
 
     def keep_whole(self) -> bool:
         """From now on, recomputing comes before any smaller size. Returns whether that is news."""
-        was, self._keeps_whole = self._keeps_whole, True
+        was, self._experience.keeps_whole = self._experience.keeps_whole, True
         return not was
 
     def stop_recomputing(self) -> None:
@@ -51,7 +51,7 @@ class Ladder:
         engine = self._engine
         if not self._recomputes or obstacles.no_room_to_compile(engine):
             return 0
-        if self._keeps_whole or obstacles.fixed_rows(engine, batch):
+        if self._experience.keeps_whole or obstacles.fixed_rows(engine, batch):
             return sizes[0]
         fewest = FEW_FOR_BATCH_NORM * engine.replicas if anatomy.batch_norms(engine.model) else 0
         return min((size for size in sizes if size >= fewest), default=sizes[0])

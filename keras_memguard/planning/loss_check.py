@@ -18,14 +18,16 @@ _COPIES = 32  # Of its outputs, that a test may come to hold.
 
 
 class LossCheck:
-    def __init__(self, engine: Engine, undo: Undo, options: Options) -> None:
+    def __init__(
+        self, engine: Engine, undo: Undo, options: Options, found: dict[tuple[int, bool], Coupling]
+    ) -> None:
         self._engine, self._undo, self._options = engine, undo, options
-        self._found: dict[tuple[int, bool], Coupling] = {}
+        self._found = found
 
     def coupling(self, batch: Batch, cuts: Cuts, gathered: bool) -> Coupling:
         """`gathered` says that the compiled losses will get the whole batch's outputs anyway."""
         size = cuts[0][1]
-        for (tested, alike), found in self._found.items():
+        for (tested, alike), found in list(self._found.items()):
             # Only a loss that mixes rows can lose its gradient at another size.
             if alike == gathered and (tested == size or found.tie in (Tie.MEAN, Tie.SUM, Tie.ORDER)):
                 return found

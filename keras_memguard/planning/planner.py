@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import replace
+from typing import Any
 
 from keras_memguard import backends, strategies
 from keras_memguard.backends import Batch, Engine
@@ -16,7 +17,8 @@ from keras_memguard.planning import foresight, inquest
 from keras_memguard.planning.depth import Depth, NothingSaved
 from keras_memguard.planning.foresight import Foresight
 from keras_memguard.planning.ladder import Ladder
-from keras_memguard.planning.search import Experience
+from keras_memguard.planning.pressure import Pressure
+from keras_memguard.planning.search import Experience, Sample
 from keras_memguard.planning.splitting import ASKED_TO_RAISE, Splitting
 from keras_memguard.planning.stuck import Shortfall, Stuck
 from keras_memguard.planning.watch import Watch
@@ -27,6 +29,10 @@ from keras_memguard.strategies import Forecast, Plan, Whole
 _NOT_UNDONE = (
     "the failed step could not be undone, as neither RAM nor the temporary folder (TMPDIR) had room for a copy of "
     "the weights. They are now unusable: load a checkpoint"
+)
+_NOT_UNDONE_ALONE = (
+    "the failed step could not be undone, as there was no room for a copy of the weights at each call. "
+    "They are now unusable: load a checkpoint"
 )
 _NEGLIGIBLE_BYTES = 16 * MIB  # Where no limit is known.
 
@@ -43,20 +49,56 @@ class Planner:
         self._splitting = Splitting(engine, undo, options, self._in_pieces)
         self._processes = backends.active().processes
         self._is_alone = self._processes.count() == 1
-        self._plans: dict[object, Plan] = {}
+        self._plans: dict[tuple[Any, bool], Plan] = {}
         self._agreed_size = 0  # The latest at which all processes have tested the loss.
         self._shortfall: Shortfall | None = None  # Until the next search.
         self._copies_failed_at = math.inf
-        self._start_over()
+        self._pressure = Pressure(engine.devices, self._foresight.budget, experience.marks)
+        self._came_down_to: dict[Sample, tuple[int, float]] = {}  # The latest rows at a time, and share kept.
+        self._may_grow: dict[Sample, tuple[int, float]] = {}  # The same, from when the memory came back.
+        self._used: set[object] = set()  # The keys of the plans that have run in this pass.
+        self._is_first = True
+        self.is_resumed = False  # Whether all that it knows is from an earlier call.
+
+    def begin_pass(self) -> None:
+        self._used.clear()
+        if self._is_alone and self._pressure.has_eased():
+            self._experience.forget_all()
+            self._start_over()
+            self._may_grow, self._copies_failed_at = dict(self._came_down_to), math.inf
+
+    def forget_unused(self) -> None:
+        """Free the steps that were compiled for shapes that this pass has not had."""
+        for key in self._plans.keys() - self._used if self._is_alone else ():
+            self._engine.forget(key[0])
+            del self._plans[key]
+
+    def _resume(self, batch: Batch) -> None:
+        """Go on from the last call, if that began with such a batch too."""
+        engine = self._engine
+        trainable = [variable.trainable for variable in engine.model.variables]
+        setting = (batch.shapes, self._options, trainable, engine.devices.has_accelerator())
+        before, earlier = engine.compiled.get("experience", (None, None))
+        engine.compiled["experience"] = setting, self._experience
+        if before == setting and self._experience.is_new:
+            self._experience.take_over(earlier)
+            self.is_resumed = True
+            if self._pressure.has_less():
+                self._experience.doubt()
+            self.begin_pass()
 
     def plan_for(self, batch: Batch) -> Plan:
         """May raise `Stuck`, or run out of memory in tracing."""
+        if self._is_alone and self._is_first:
+            self._is_first = False
+            self._resume(batch)
         plan = self.known(batch)
         if plan and not self.still_holds(plan):
             if self._watch.is_fatal:
                 raise Stuck(0)
-            self._start_over()
-            plan = None
+            if not (self._pressure.has_less() and self._pressure.passes()):
+                self._start_over()
+                plan = None
         if plan is None or not (self._is_alone or self._processes.needs_even_shards):
             plan = self._plans[batch.shapes, batch.shared] = (
                 self._make(batch) if self._is_alone else self._agree(batch, plan)
@@ -68,14 +110,21 @@ class Planner:
         return not self._is_alone or self._watch.still_has(plan.forecast.least_free)
 
     def known(self, batch: Batch) -> Plan | None:
-        return self._plans.get((batch.shapes, batch.shared))
+        self._used.add(key := (batch.shapes, batch.shared))
+        return self._plans.get(key)
 
-    def succeeded(self, batch: Batch, plan: Plan) -> None:
+    def succeeded(self, batch: Batch, plan: Plan) -> int | None:
+        """Returns the size that such batches had come down to, if this plan has gone back up from there."""
         if piece := plan.forecast.piece:
             self._whole_batch.succeeded(batch, plan.forecast)
         plain = plan.forecast._replace(pieces=1, piece=0)
         self._experience.prove(batch.sample, piece or min(plan.size, batch.rows), plain)
         self._plans[batch.shapes, batch.shared] = replace(plan, risky=False)
+        if plan.risky:
+            self._pressure.note_run()
+        now = self._came_down_to[batch.sample] = piece or plan.size, -plan.forecast.recomputed
+        before = self._may_grow.pop(batch.sample, now)
+        return before[0] if now > before else None
 
     def rule_out(self, batch: Batch, plan: Plan | None, failure: Exception) -> None:
         """Learn from a failure, or raise `Stuck` if it leaves nothing to try."""
@@ -84,14 +133,16 @@ class Planner:
         if not self._is_alone:
             raise Stuck(rows, "a step has failed in this process alone, and the others cannot repeat it")
         if self._undo.spoiled:
-            raise Stuck(rows, _NOT_UNDONE)
+            raise Stuck(rows, _NOT_UNDONE_ALONE if self._undo.is_lone else _NOT_UNDONE)
+        is_shortage, had_fitted = classify(failure) != "size_limit", plan and not plan.risky
+        if is_shortage and had_fitted and self._pressure.passes():
+            return
         self._start_over()
-        is_shortage = classify(failure) != "size_limit"
         self._shortfall = Shortfall(rows, bytes_asked(failure), plan is not None) if is_shortage else None
-        had_fitted = plan and not plan.risky
         if is_shortage and (self._drop_copies(rows) or (had_fitted and self._foresight.stop_fragmenting())):
             return
         if plan and plan.forecast.piece:
+            self._pressure.note_shrinking()
             return self._whole_batch.rule_out(batch, plan.forecast.piece, plan.forecast.recomputed)
         if self._in_pieces.lighten():
             return
@@ -119,7 +170,7 @@ class Planner:
 
     def _start_over(self) -> None:
         self._experience.doubt()
-        self._experience.in_pieces.doubt()
+        self.is_resumed = False
         self._plans.clear()
 
     def _drop_copies(self, rows: int) -> bool:
@@ -134,6 +185,8 @@ class Planner:
     def _cap(self, batch: Batch, rows: int, recomputed: float) -> None:
         if self._experience.cap(batch.sample, rows, recomputed):
             self._plans.clear()
+            self._pressure.note_shrinking()
+            self.is_resumed = False
 
     def _make(self, batch: Batch) -> Plan:
         ladder = self._ladder
@@ -143,6 +196,8 @@ class Planner:
         while forecast is None:
             forecast = self._search(batch)
         size, full = ladder.offer(batch)[0], self._experience.full(batch.sample)
+        if forecast.is_tight:
+            self._foresight.tighten()
         cuts = self._cuts(batch, size)
         obstacle = functools.cache(lambda: size < batch.rows and self._splitting.obstacle(batch, cuts, forecast))
         if size < full and (reason := self._reason_to_stay_whole(batch, cuts, forecast)):

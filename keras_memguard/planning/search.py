@@ -1,9 +1,10 @@
 """The one search for a size. Failures narrow the sizes on offer, and measurements choose among them."""
 
-import functools
+import copy
 import math
 
 from keras_memguard.planning.meters import Meter, Room
+from keras_memguard.planning.pressure import Marks
 from keras_memguard.strategies import Forecast
 
 type Sample = tuple[int, ...]  # See `Batch.sample`.
@@ -27,15 +28,29 @@ def _within(small: Sample, large: Sample) -> bool:
 class Experience:
     """What is known to fit, by size of sample: one oversized batch does not shrink the others."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_of_pieces: bool = False) -> None:
         self._full: dict[Sample, int] = {}
         self._caps: dict[tuple[Sample, float], int] = {}  # The most rows, with at most this share recomputed.
         self._proven: dict[tuple[Sample, int], Forecast] = {}
+        self.marks = Marks()
+        self.keeps_whole = False  # Whether recomputing comes before any smaller size.
+        # The same for the pieces that a model's calls run in, while the loss has the whole batch.
+        self._of_pieces = [] if is_of_pieces else [Experience(is_of_pieces=True)]
 
-    @functools.cached_property
+    @property
     def in_pieces(self) -> Experience:
-        """The same for the pieces that a model's calls run in, while the loss has the whole batch."""
-        return Experience()
+        return self._of_pieces[0]
+
+    @property
+    def is_new(self) -> bool:
+        return not self._full
+
+    def take_over(self, earlier: Experience) -> None:
+        """From another call, which may still be running."""
+        vars(self.marks).update(vars(earlier.marks))
+        vars(self).update({name: copy.copy(vars(earlier)[name]) for name in ("_caps", "_proven", "keeps_whole")})
+        for mine, theirs in zip(self._of_pieces, vars(earlier)["_of_pieces"], strict=True):
+            mine.take_over(theirs)
 
     def full(self, sample: Sample, rows: int = 0) -> int:
         """The rows of a full batch of such samples, now that one with `rows` has come."""
@@ -70,6 +85,14 @@ class Experience:
     def doubt(self) -> None:
         """Forget what has fitted, as the model or the free memory has changed."""
         self._proven.clear()
+        for each in self._of_pieces:
+            each.doubt()
+
+    def forget_all(self) -> None:
+        """Give every size another try."""
+        self._caps, self._proven = {}, {}
+        for each in self._of_pieces:
+            each.forget_all()
 
     def forget(self, sample: Sample) -> None:
         """Give every size for such samples another try."""

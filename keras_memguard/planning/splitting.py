@@ -1,5 +1,7 @@
 """What speaks against splitting a batch, from the tests of its rows and of its loss."""
 
+from dataclasses import dataclass, field
+
 from keras_memguard import backends
 from keras_memguard.backends import Batch, Engine
 from keras_memguard.core import Cuts, Options
@@ -12,28 +14,38 @@ from keras_memguard.strategies import Forecast, Strategy
 ASKED_TO_RAISE = '`on_oom="raise"` was given'
 
 
+@dataclass
+class _Findings:
+    hidden_obstacle: str | None = None
+    rows_tested: bool = False
+    couplings: dict[tuple[int, bool], Coupling] = field(default_factory=dict)
+
+
 class Splitting:
     """Tests take memory, so they wait for the `cuts` that are in question, and the forecast for one piece."""
 
     def __init__(self, engine: Engine, undo: Undo, options: Options, strategy: Strategy) -> None:
         self._engine, self._options, self._strategy = engine, options, strategy
-        self._loss_check = LossCheck(engine, undo, options)
+        # They hold for later calls too. But a test may run collectives, so every process has to make it.
+        is_alone = backends.active().processes.count() == 1
+        self._known = engine.compiled.setdefault("findings", _Findings()) if is_alone else _Findings()
+        self._loss_check = LossCheck(engine, undo, options, self._known.couplings)
         self.coupling = Coupling()  # As of the latest test.
-        self._hidden_obstacle: str | None = None
-        self._rows_tested = False
 
     def known_obstacle(self, batch: Batch) -> str | None:
         return self._found(batch) or obstacles.no_room_to_compile(self._engine)
 
     def _found(self, batch: Batch) -> str | None:
-        return obstacles.plain_obstacle(self._engine, batch) or self._hidden_obstacle
+        return obstacles.plain_obstacle(self._engine, batch) or self._known.hidden_obstacle
 
     def obstacle(self, batch: Batch, cuts: Cuts, forecast: Forecast) -> str | None:
         """Why the batch cannot be split. Several processes test their loss later, once they agree on a size."""
         if self._options.on_oom == "raise":
             return ASKED_TO_RAISE
-        if not (self._rows_tested or self._found(batch)):
-            self._hidden_obstacle, self._rows_tested = obstacles.hidden_obstacle(self._engine, batch, cuts[0][1])
+        if not (self._known.rows_tested or self._found(batch)):
+            self._known.hidden_obstacle, self._known.rows_tested = obstacles.hidden_obstacle(
+                self._engine, batch, cuts[0][1]
+            )
         if (found := self._found(batch)) or backends.active().processes.count() > 1:
             return found
         return self.loss_obstacle(batch, cuts, forecast)

@@ -16,9 +16,9 @@ from keras_memguard.strategies import Plan, Whole
 logger = logging.getLogger("keras_memguard")
 
 
-def tell(report: Report, event: Event) -> None:
+def tell(report: Report, event: Event, aloud: bool = True) -> None:
     report.events.append(event)
-    if backends.active().processes.rank() == 0:
+    if aloud and backends.active().processes.rank() == 0:
         logger.warning(event.message)
 
 
@@ -26,17 +26,20 @@ class Narrator:
     """Listens to the steps. Each thing is said once for each mode, however often it happens."""
 
     def __init__(self, report: Report, job: Job) -> None:
-        self.report, self._job = report, job
-        self._said: set[object] = set()
+        self.report, self.job = report, job
+        self._said: set[tuple[Mode, tuple[object, ...]]] = set()
         self._mode: Mode = "train"
         self._epoch: int | None = None
         self._step = 0
+        self._aloud = True
+        self.earlier_steps = 0  # Where each is a call of its own.
 
     def begin_epoch(self, epoch: int) -> None:
         self._epoch = epoch
 
     def __call__(self, event: events.Event, mode: Mode, step: int) -> None:
-        self._mode, self._step = mode, step
+        self._mode, self._step = mode, step + self.earlier_steps
+        self._aloud = not (isinstance(event, events.Ran) and event.was_told and not event.failure)
         match event:
             case events.Ran():
                 self._ran(event)
@@ -49,12 +52,14 @@ class Narrator:
                 tell(self.report, Event("unguarded", message, mode))
 
     def _ran(self, event: events.Ran) -> None:
-        _, plan, failure, lost = event
+        _, plan, failure, lost, grown_from, _ = event
         processes = backends.active().processes.count()
         if self._mode == "train" and not self.report.streamed:
             self.report.requested_batch_size = max(self.report.requested_batch_size or 0, plan.full * processes)
         is_split, share = plan.size < plan.full and not isinstance(plan.strategy, Whole), plan.forecast.recomputed
         piece = plan.forecast.piece
+        if grown_from:
+            self._tell_growth(plan, grown_from)
         splits = (is_split or piece) and self._is_news(plan.full, plan.size, piece)
         recomputes = share and self._is_news(share)
         if splits:
@@ -77,6 +82,25 @@ class Narrator:
         if (caveats := "; ".join(dict.fromkeys(found))) and self._is_news(caveats):
             self._tell("inexact", f"The result in pieces is not exactly the whole batch's: {caveats}.")
 
+    def _tell_growth(self, plan: Plan, before: int) -> None:
+        """It stands for the line on the new size. Any smaller one is news again."""
+        piece, share, factor = plan.forecast.piece, plan.forecast.recomputed, plan.strategy.rate_factor(plan)
+        size, training = piece or plan.size, self._mode == "train"
+        self._said = {
+            (mode, topic) for mode, topic in self._said if mode != self._mode or isinstance(topic[0], str)
+        }
+        self._said |= {(self._mode, (plan.full, plan.size, piece)), (self._mode, (share,))}
+        change = (
+            f"{before} -> {size} rows at a time"
+            if size > before
+            else f"{share:.0%} of the activations are recomputed"
+        )
+        rate = f", learning rate {'as given' if factor == 1 else f'x{factor:.3g}'}" * training
+        details = {"old_batch_size": before, "new_batch_size": size, "learning_rate_scale": factor}
+        self._tell("grow", f"The memory is back at {self._moment()}: {change}{rate}.", **details)
+        if training:
+            self.report.grow(size, factor)
+
     def _tell_split(self, plan: Plan, processes: int, trouble: str, lost: int) -> None:
         strategy, training = plan.strategy, self._mode == "train"
         rows, kind = plan.forecast.piece or plan.size, strategy.kind
@@ -98,7 +122,7 @@ class Narrator:
         if event.lost:
             self._tell("lost", _cost(event.lost), lost=event.lost)
         if event.stuck:
-            diagnosis.explain_step(event, event.stuck, self._job)
+            diagnosis.explain_step(event, event.stuck, self.job)
         elif event.failure and isinstance(event.error, Exception):
             # The error stays as it was, so this is the only sign that a smaller batch may have caused it.
             other = f"Another error came while this batch of {event.batch.rows} was tried in pieces, or recomputed."
@@ -110,16 +134,21 @@ class Narrator:
         return is_news
 
     def _tell(self, kind: str, message: str, **details: Any) -> None:
-        tell(self.report, Event(kind, message, self._mode, self._epoch, self._step, **details))
+        tell(self.report, Event(kind, message, self._mode, self._epoch, self._step, **details), self._aloud)
 
     def _trouble(self, failure: Kind | None) -> str:
-        place = "GPU" if self._job.devices.has_accelerator() and failure != "host" else "host"
+        place = "GPU" if self.job.devices.has_accelerator() and failure != "host" else "host"
         what = {
             None: f"Not enough {place} memory",
             "size_limit": "A tensor is too large to index",
             "maybe": "A compute library failed, perhaps for want of memory,",
         }.get(failure, f"Out of {place} memory")
-        return f"{what} at {'' if self._epoch is None else f'epoch {self._epoch + 1}, '}step {self._step + 1}"
+        return f"{what} at {self._moment()}"
+
+    def _moment(self) -> str:
+        if self.job.is_lone:
+            return f"call {self._step + 1} of `{self._mode}_on_batch`"
+        return f"{'' if self._epoch is None else f'epoch {self._epoch + 1}, '}step {self._step + 1}"
 
     def _warn_of_batch_norm(self, model: Any, rows: int) -> None:
         if rows < FEW_FOR_BATCH_NORM and anatomy.batch_norms(model) and self._is_news("batch_norm"):

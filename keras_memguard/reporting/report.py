@@ -14,8 +14,8 @@ _MOST_ROWS = 20
 class Event:
     """One thing that the guard did or noticed. `epoch` and `step` count from 0, as in callbacks.
 
-    `kind` is "halve", "accumulate", "recompute", "split" (evaluation or prediction), "retry" (at the same size),
-    "lost", "transfer", "inexact", "batch_norm", "leak" or "unguarded".
+    `kind` is "halve", "accumulate", "recompute", "grow", "split" (evaluation or prediction),
+    "retry" (at the same size), "lost", "transfer", "inexact", "batch_norm", "leak" or "unguarded".
     """
 
     kind: str
@@ -40,7 +40,8 @@ class Report:
         recomputed: The largest share of the activations that training had to recompute, from 0 to 1.
         streamed: Whether the training arrays were read batch by batch.
         events: A list of `Event`.
-        memory: A dict of figures, in MiB, for each epoch.
+        memory: A dict of figures for each epoch: its memory in MiB, its batch size and its factor on the rate.
+        trial: The id of KerasTuner's trial, if this is one.
     """
 
     requested_batch_size: int | None = None
@@ -49,13 +50,24 @@ class Report:
     events: list[Event] = field(default_factory=list)
     memory: list[dict[str, Any]] = field(default_factory=list)
     recomputed: float = 0.0
+    trial: str | None = None
     _smallest: int | None = None
+    _now: tuple[int, float] | None = None  # The least size since it last went up, and its factor on the rate.
 
     @property
     def batch_size(self) -> int | None:
         return self._smallest or self.requested_batch_size
 
+    def running_at(self) -> dict[str, Any]:
+        """The figures for a row of `memory`."""
+        size, scale = self._now or (self.requested_batch_size, 1.0)
+        return {"batch_size": size, "learning_rate_scale": scale}
+
+    def grow(self, size: int, scale: float) -> None:
+        self._now = size, scale
+
     def shrink(self, size: int, scale: float) -> None:
+        self._now = min(self._now or (size, scale), (size, scale))
         if self._smallest is None or size < self._smallest:
             self._smallest, self.learning_rate_scale = size, scale
 
@@ -77,6 +89,8 @@ class Report:
             ("Learning rate", "unchanged" if self.learning_rate_scale == 1 else f"x{self.learning_rate_scale:.3g}"),
             ("Data", "streamed batch by batch" if self.streamed else "fed by Keras"),
         ]
+        if self.trial is not None:
+            lines.insert(0, ("Trial", self.trial))
         if self.recomputed:
             lines.insert(2, ("Recomputed", f"{self.recomputed:.0%} of the activations"))
         for name, key in (("Host peak", "host_peak_mb"), ("GPU peak", "gpu_peak_mb")):

@@ -7,12 +7,14 @@ from typing import Any
 Table = Sequence[Sequence[str]]
 
 _COLUMNS = {
-    "host_mem_mb": "host",
-    "host_peak_mb": "host peak",
-    "host_limit_mb": "host limit",
-    "gpu_mem_mb": "GPU",
-    "gpu_peak_mb": "GPU peak",
-    "gpu_limit_mb": "GPU limit",
+    "batch_size": ("batch", "{:,.0f}"),
+    "learning_rate_scale": ("rate", "x{:.3g}"),
+    "host_mem_mb": ("host (MiB)", "{:,.0f}"),
+    "host_peak_mb": ("host peak (MiB)", "{:,.0f}"),
+    "host_limit_mb": ("host limit (MiB)", "{:,.0f}"),
+    "gpu_mem_mb": ("GPU (MiB)", "{:,.0f}"),
+    "gpu_peak_mb": ("GPU peak (MiB)", "{:,.0f}"),
+    "gpu_limit_mb": ("GPU limit (MiB)", "{:,.0f}"),
 }
 
 
@@ -21,12 +23,12 @@ def memory_table(rows: Sequence[dict[str, Any]], most: int | None = None) -> Tab
     keys = [key for key in _COLUMNS if any(row.get(key) is not None for row in rows)]
     lines = [
         [f"{row['epoch'] + 1}{'' if row.get('finished', True) else ' (unfinished)'}"]
-        + ["" if row.get(key) is None else f"{row[key]:,.0f}" for key in keys]
+        + ["" if row.get(key) is None else _COLUMNS[key][1].format(row[key]) for key in keys]
         for row in rows
     ]
     if most and len(lines) > most:
         lines[most // 2 : -most // 2] = [["..."] + [""] * len(keys)]
-    return [["epoch", *(f"{_COLUMNS[key]} (MiB)" for key in keys)], *lines]
+    return [["epoch", *(_COLUMNS[key][0] for key in keys)], *lines]
 
 
 def as_text(table: Table) -> str:

@@ -34,7 +34,9 @@ class NoUndo(Exception):
 
 
 class Undo:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, is_lone: bool = False) -> None:
+        """If each batch `is_lone`, the weights may change between two, so that no copy serves twice."""
+        self.is_lone = is_lone
         self._engine, self._variables, self._training = engine, engine.variables, engine.mode == "train"
         self._accelerator = engine.devices.has_accelerator()
         self._python = PythonState(engine.model) if engine.is_eager else None
@@ -115,7 +117,7 @@ class Undo:
 
     def _holds_all(self, copies_fit: bool, risky: bool, batches: int) -> bool:
         cheap = self.state.large_bytes / _BYTES_PER_SECOND[self._accelerator] <= _STEP_SHARE * self._step_seconds
-        wanted = cheap or batches > 1 or (risky and not self._training)
+        wanted = cheap or batches > 1 or (self.is_lone if self._training else risky)
         return not self.state.large or (copies_fit and wanted)
 
     def _is_stale(self, risky: bool) -> bool:
@@ -141,7 +143,8 @@ class Undo:
         is_missing = is_trial and not (self._snapshot and self._snapshot.is_taken)
         if (is_missing or self._is_stale(risky)) and not self._open:
             self._snapshot = None  # Its memory is needed for the next.
-            self._snapshot = Snapshot(self._variables, self.state.small + self.state.large, self._places(is_trial))
+            places = self._places(is_trial) if risky or not self.is_lone else iter(())
+            self._snapshot = Snapshot(self._variables, self.state.small + self.state.large, places)
         if is_trial and self._snapshot and not self._snapshot.is_taken:
             raise NoUndo
 
@@ -160,7 +163,7 @@ class Undo:
     def _commit(self, batches: int, start: float) -> None:
         now = time.perf_counter()
         self._step_seconds, self._committed_at = (now - max(start, self._committed_at)) / batches, now
-        if not self._training:
+        if self.is_lone or not self._training:
             self._snapshot = None
         elif self._snapshot:
             self._snapshot.batches_since += batches

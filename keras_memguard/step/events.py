@@ -16,6 +16,8 @@ class Ran(NamedTuple):
     plan: Plan
     failure: Kind | None
     lost: int  # Earlier batches that going back to a snapshot has cost.
+    grown_from: int | None  # The rows that it had come down to, if the memory has returned since.
+    was_told: bool  # Whether an earlier call has found this way.
 
 
 class Abandoned(NamedTuple):

@@ -18,6 +18,9 @@ class Job:
     loaders: list[Any]  # The user's datasets and generators.
     feeds: dict[Mode, Feed] = field(default_factory=dict)  # For the data that is streamed.
     collector: Collector | None = None
+    is_lone: bool = False  # Whether each batch is a call of its own, and the weights may change in between.
+    # The shapes of batch that a step has been compiled for, oldest first.
+    compiled_for: dict[tuple[tuple[int, ...], ...], None] = field(default_factory=dict)
     started: threading.Event = field(default_factory=threading.Event)  # Set when a step is first asked for.
     watch: Watch = field(init=False)
 

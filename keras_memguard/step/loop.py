@@ -42,8 +42,8 @@ class Loop:
         way = (plan.strategy, plan.full, plan.size, plan.forecast.way)
         if plan.risky or failures or way not in self._told:
             self._told.add(way)
-            planner.succeeded(batch, plan)
-            emit(Ran(batch, plan, classify(failures[0]) if failures else None, self._undo.take_lost()))
+            kind, grown_from = classify(failures[0]) if failures else None, planner.succeeded(batch, plan)
+            emit(Ran(batch, plan, kind, self._undo.take_lost(), grown_from, planner.is_resumed))
         return outputs
 
     def _abandon(

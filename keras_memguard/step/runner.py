@@ -27,9 +27,9 @@ class Runner:
     def __init__(
         self, engine: Engine, job: Job, experience: Experience, listen: Listener, epochs: int, step: int
     ) -> None:
-        self.engine, self._listen = engine, listen
+        self.engine, self._listen, self._job = engine, listen, job
         self.step = step  # The batches that have run in this pass.
-        self._undo = Undo(engine)
+        self._undo = Undo(engine, job.is_lone)
         self._planner = Planner(engine, self._undo, job.options, experience, job.watch)
         self._loop = Loop(engine, self._undo, self._planner)
         self._intake = Intake(engine, epochs)
@@ -40,9 +40,13 @@ class Runner:
 
     def begin_pass(self) -> None:
         self.step = 0
+        self._planner.begin_pass()
 
     def end_pass(self) -> None:
         self._undo.make_room()
+
+    def forget_unused(self) -> None:
+        self._planner.forget_unused()
 
     def settle(self) -> None:
         """Leave no step unfinished, as somebody is about to look at the model."""
@@ -135,3 +139,5 @@ class Runner:
         self._listen(event, self.engine.mode, self.step)
         if isinstance(event, Ran):
             self._intake.choose_group(event.batch, event.plan)
+            if self.engine.compiles_each_size:
+                self._job.compiled_for[event.batch.shapes] = None

@@ -33,7 +33,7 @@ class Session:
     def __init__(self, model: Any, job: Job, mode: Mode, epochs: int, listen: Listener) -> None:
         check_job(model, job.options, mode)
         self.model, self.job, self.mode, self._epochs, self._listen = model, job, mode, epochs, listen
-        self.call = KerasCall()
+        self.call = KerasCall(found=False)
         self._hooks: list[Hook] = []
         self._steps: dict[Mode, Hook] = {}
         self._runners: dict[Mode, Runner] = {}
@@ -43,6 +43,7 @@ class Session:
         self._experience = {each: Experience() for each in modes}
 
     def open(self) -> None:
+        self.call = KerasCall(found=not self.job.is_lone)
         self._hooks += backends.active().hooks(self.model, self._settle)
         for mode in self._experience:
             if not anatomy.has_own_steps(self.model, mode):
@@ -69,10 +70,14 @@ class Session:
         for runner in runners.values():
             runner.close()
 
-    def close(self) -> None:
+    def pause(self) -> None:
+        """Take the steps off the model. They go on where they were when this is opened again."""
         for hook in [*self._steps.values(), *self._hooks]:
             hook.remove()
         self._steps, self._hooks = {}, []
+
+    def close(self) -> None:
+        self.pause()
         self._drop_runners()
 
     def begin_pass(self, mode: Mode) -> None:
@@ -90,6 +95,10 @@ class Session:
         """Callbacks come next, and may need all the memory that they would have in a plain `fit`."""
         for runner in self._runners.values():
             runner.end_pass()
+
+    def forget_unused(self) -> None:
+        for runner in self._runners.values():
+            runner.forget_unused()
 
     def _make(self, mode: Mode, make: Any, force: bool = False) -> Any:
         if mode in self._steps:
@@ -116,6 +125,7 @@ class Session:
         if runner is None or refrozen or runner.engine.function is not function or runner.engine.is_stale(args):
             self.job.started.set()
             engine = backends.active().engine(self.model, mode, function)
+            self._experience[mode].doubt()
             runner = Runner(engine, self.job, self._experience[mode], self._listen, self._epochs, step)
             self._runners[mode] = runner
         return runner

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from keras_memguard.backends import Batch, Body, Engine
+from keras_memguard.backends import Batch, Body, Engine, Lasting
 from keras_memguard.core import Options
 from keras_memguard.core.coupling import Coupling, Tie
 from keras_memguard.keras_internals import anatomy, losses, updates
@@ -52,7 +52,7 @@ class Accumulate(Evaluate):
     def run(self, batch: Batch, plan: Plan) -> Any:
         logs, totals = self.run_pieces(batch, plan)
         if totals:
-            self.engine.run(None, self._apply, totals)
+            self.engine.run(None, Lasting("apply", self._apply), totals)
         return logs
 
     def extra_bytes(self) -> int:

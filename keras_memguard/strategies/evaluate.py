@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from keras_memguard import backends
-from keras_memguard.backends import Batch, Body, Engine
+from keras_memguard.backends import Batch, Body, Engine, Lasting
 from keras_memguard.core import MIB, Options, tolerating_faults
 from keras_memguard.core.coupling import Coupling, Tie
 from keras_memguard.keras_internals import anatomy, losses
@@ -24,7 +24,6 @@ class Evaluate(Strategy):
         self._outputs_fit, self._output_bytes = True, 0.0
         self._outputs_suspected = False  # Of the failure that has just ended a batch.
         self._failed_at_the_end = False
-        self._bodies: dict[tuple[bool, bool, frozenset[int]], Body] = {}
 
     @functools.cached_property
     def _may_gather_losses(self) -> bool:
@@ -88,7 +87,7 @@ class Evaluate(Strategy):
         """The batch's logs, and the total of the pieces' gradients."""
         for_losses, for_metrics = self.gathers_losses(batch), self._outputs_fit and bool(self._metrics)
         key = (for_losses, for_metrics, plan.coupling.summed)
-        body = self._bodies.setdefault(key, functools.partial(self._gathering_body, *key))
+        body = Lasting((type(self), *key), functools.partial(self._gathering_body, *key))
         totals: list[Any] = []
         earlier: list[Any] = []
         rows = 0

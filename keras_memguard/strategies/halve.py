@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_memguard.backends import Batch, Body, Engine
+from keras_memguard.backends import Batch, Body, Engine, Lasting
 from keras_memguard.core import Options, scaling
 from keras_memguard.core.coupling import Coupling
 from keras_memguard.keras_internals import anatomy, updates
@@ -68,7 +68,9 @@ class Halve(Strategy):
 
     def run(self, batch: Batch, plan: Plan) -> Any:
         engine, key = self.engine, (plan.ratio, plan.coupling)
-        body = self._bodies.get(key) or self._bodies.setdefault(key, self._body(*key))
+        body = self._bodies.get(key) or self._bodies.setdefault(
+            key, Lasting((type(self), self.options.lr_scaling, *key), self._body(*key))
+        )
         tallies = [TALLIES.get(optimizer) or self._first_tally(optimizer) for optimizer in self._optimizers]
         for cut in plan.cuts:
             last = engine.constant(cut == plan.cuts[-1], "bool")

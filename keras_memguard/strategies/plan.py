@@ -20,6 +20,7 @@ class Forecast(NamedTuple):
     spare: float = math.inf  # The bytes that are left, where passing them is fatal.
     least_free: float = -math.inf  # With fewer bytes free, the step is no longer safe to run.
     recomputed: float = 0.0  # The share of its activations that the step has to recompute.
+    is_tight: bool = False  # Whether it cannot afford holes in the heap.
     pieces: int = 1  # That the model's calls run in, while the step has the whole batch.
     piece: int = 0  # The most rows in one of those.
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from keras import ops
 
-from keras_memguard.backends import Batch, Engine
+from keras_memguard.backends import Batch, Engine, Lasting
 from keras_memguard.core import Cuts
 from keras_memguard.keras_internals import anatomy, losses
 
@@ -28,7 +28,9 @@ class Shares:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self.unknown: set[str] = set()  # The losses that reduce a batch in a way of their own.
+        self.unknown: set[str] = engine.compiled.setdefault(
+            "unknown", set()
+        )  # Losses that reduce in a way of their own.
         own_step = engine.mode == "train" and anatomy.overrides(engine.model, "train_step")
         self._by_rows = own_step or losses.has_own_loss(engine.model)
 
@@ -40,7 +42,7 @@ class Shares:
         engine = self._engine
         found: list[list[Any]] = []
         for piece in () if self._by_rows or by_rows else engine.parts(batch, cuts):
-            found.append(engine.run(piece, self._divisors)[1])
+            found.append(engine.run(piece, Lasting("divisors", self._divisors))[1])
             self._by_rows = all(divisor is None for divisor in found[-1])
             if self._by_rows:
                 found.clear()

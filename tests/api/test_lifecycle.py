@@ -203,8 +203,10 @@ def test_keras_tuner(tmp_path):
         max_consecutive_failed_trials=1,
     )
     with faults.above(8) as failed:
-        tuner.search(X, Y, batch_size=16, callbacks=[MemoryGuard(), MemoryLogger()], **QUIET)
+        tuner.search(X, Y, batch_size=16, callbacks=[guard := MemoryGuard(), MemoryLogger()], **QUIET)
     assert len(failed) == 2
+    assert {report.trial: report.batch_size for report in guard.reports} == dict.fromkeys(tuner.oracle.trials, 8)
+    assert guard.report is guard.reports[-1]
     scores = [mlp(SGD(rate)).fit(X, Y, 8, **QUIET).history["loss"][0] for rate in (0.02, 0.04)]
     assert_close([trial.score for trial in tuner.oracle.trials.values()], scores)
 

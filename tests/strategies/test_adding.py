@@ -4,6 +4,7 @@ import faults
 from models import assert_same_model, mlp, table
 
 from keras_memguard import safe_fit, strategies
+from keras_memguard.core import options
 
 QUIET = {"shuffle": False, "verbose": 0}
 
@@ -15,6 +16,7 @@ class SameRate(strategies.Strategy):
 
 def test_a_new_strategy_is_planned_undone_and_reported(monkeypatch):
     monkeypatch.setitem(strategies.BY_OPTION, "same rate", SameRate)
+    monkeypatch.setattr(options, "ON_OOM", (*options.ON_OOM, "same rate"))
     model, expected = mlp("adam"), mlp("adam")
     with faults.above(8):
         (event,) = safe_fit(model, *table(64), 32, on_oom="same rate", **QUIET).memguard.events

@@ -94,7 +94,6 @@ class JaxEngine(Engine):
         self.probes, self.recomputer, self.pieces = JaxProbes(self), JaxRecomputer(self), JaxPieces(self)
         grouping = tuple(tuple(map(id, group)) for group in self.variables.groups)
         self._programs = self.compiled.setdefault((grouping, tuple(self.variables.donated), *self.devices.all), {})
-        self._bodies: dict[Any, Any] = {}
         self._has_loader = False  # Of the user's, rather than a feed of ours.
         self._started: list[Any] | None = None  # Within `start`, a result of each program that has been run.
 
@@ -214,9 +213,9 @@ class JaxEngine(Engine):
         )
         if not self._jit:
             return Program(function)
-        programs = self._programs if body is None else self._bodies
+        programs = self._cache_for(body, self._programs)
         sharded = self.mesh and [x.is_fully_replicated for x in jax.tree.leaves(data)][:1] == [False]
-        key = (body, self.recomputer.way, many, bool(sharded), _signature((data, args)))
+        key = (self.recomputer.way, many, bool(sharded), _signature((data, args)))
         if key not in programs:
             options = self.recomputer.compiler_options()
             if self.recomputer.way.pieces > 1 and not self.devices.has_accelerator():
@@ -237,8 +236,9 @@ class JaxEngine(Engine):
     def forget(self, shapes: tuple[tuple[int, ...], ...]) -> None:
         if self.is_eager and not self.devices.has_accelerator():
             jax.clear_caches()
-        for key in [key for key in self._programs if tuple(shape for shape, _ in key[-1][1]) == shapes]:
-            del self._programs[key]
+        programs = self._cache_for(None, self._programs)
+        for key in [key for key in programs if tuple(shape for shape, _ in key[-1][1]) == shapes]:
+            del programs[key]
 
     def prepare(self, batch: Batch) -> None:
         self.program(batch)

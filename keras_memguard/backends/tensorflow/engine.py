@@ -47,7 +47,6 @@ class TensorFlowEngine(Engine):
         if not self.is_eager and self.replicas == 1:
             self.many_pays_from = _LOOP_PAYS_FROM
         self._graphs: dict[Any, Graph] = {}
-        self._bodies: dict[Body, dict[Any, Any]] = {}
         self.variables = TensorFlowVariables(model, mode, self._graphs.values(), self.compiled)
         self.devices, self.probes = TensorFlowDevices(model), TensorFlowProbes(self)
         self.recomputer, self.pieces = TensorFlowRecomputer(self), TensorFlowPieces(self)
@@ -110,7 +109,7 @@ class TensorFlowEngine(Engine):
         count = len(batch.shapes) if batch else 0
         exact = list(map(tf.type_spec_from_value, inputs))
         layout = repr(keras.tree.map_structure(lambda leaf: leaf is None, structure)), self.recomputer.way
-        known = (self.compiled if body is None else self._bodies.setdefault(body, {})).setdefault(layout, [])
+        known = self._cache_for(body, self.compiled).setdefault(layout, [])
         for graph in known:
             if all(mine.is_subtype_of(spec) for mine, spec in zip(exact, graph.specs, strict=True)):
                 return graph
