@@ -72,7 +72,7 @@ class Segment:
     def __init__(
         self, contents: Contents, function: Callable[[Any], Any], arguments: Any, tensor_type: Any
     ) -> None:
-        self.contents, self._function, self._tensor_type = contents, function, tensor_type
+        self.contents, self.function, self._tensor_type = contents, function, tensor_type
         self._arguments, self._layout = arguments, keras.tree.map_structure(lambda leaf: leaf, arguments)
         self.leaves = keras.tree.flatten(arguments)
         self.inputs = anatomy.unique(filter(self.is_tensor, self.leaves))
@@ -89,16 +89,16 @@ class Segment:
     def within(self, context: Callable[[], contextlib.AbstractContextManager[Any]]) -> Segment:
         def function(arguments: Any) -> Any:
             with context():
-                return self._function(arguments)
+                return self.function(arguments)
 
         other = copy.copy(self)
-        other._function = function
+        other.function = function
         return other
 
     def run(self, reroute: Callable[[list[Any]], list[Any]]) -> Any:
         """The real run. `reroute` gives the tensors that stand in for its outputs from then on."""
         earlier = set(map(id, self._losses()))
-        result = self._function(self._arguments)
+        result = self.function(self._arguments)
         losses = [loss for loss in self._losses() if id(loss) not in earlier]
         outputs = self._outputs(result, losses)
         new = {id(x): y for x, y in zip(outputs, reroute(outputs), strict=True) if y is not x}
@@ -131,7 +131,7 @@ class Segment:
         for x, mask in zip(inputs, masks, strict=True):
             if mask is not None:
                 set_keras_mask(x, mask)
-        return self._function(_replaced(self._layout, dict(zip(map(id, self.inputs), inputs, strict=True))))
+        return self.function(_replaced(self._layout, dict(zip(map(id, self.inputs), inputs, strict=True))))
 
     def _losses(self) -> list[Any]:
         return [loss for layer in self.contents.with_losses for loss in layer._get_own_losses()]

@@ -45,7 +45,7 @@ class Planner:
         self._foresight = Foresight(engine, undo, options, self._in_pieces.extra_bytes)
         self._depth = Depth(engine, undo, self._foresight)
         self._ladder = Ladder(engine, options, experience)
-        self._whole_batch = WholeBatch(engine, undo, options, self._foresight, experience.in_pieces)
+        self._whole_batch = WholeBatch(engine, undo, options, self._foresight, experience)
         self._splitting = Splitting(engine, undo, options, self._in_pieces)
         self._processes = backends.active().processes
         self._is_alone = self._processes.count() == 1

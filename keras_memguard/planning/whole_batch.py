@@ -20,13 +20,14 @@ from keras_memguard.strategies import Forecast
 
 
 class WholeBatch:
-    """Its `experience` counts the rows in a piece, which has less room than a small batch would."""
+    """Its own experience counts the rows in a piece, which has less room than a small batch would."""
 
     def __init__(
         self, engine: Engine, undo: Undo, options: Options, foresight: Foresight, experience: Experience
     ) -> None:
-        self._engine, self._undo, self._foresight, self._experience = engine, undo, foresight, experience
-        self._ladder = Ladder(engine, options, experience)
+        self._engine, self._undo, self._foresight, self._experience = engine, undo, foresight, experience.in_pieces
+        self._of_batches, self._needs_share = experience, False
+        self._ladder = Ladder(engine, options, self._experience)
         is_alone = backends.active().processes.count() == 1
         self._is_possible = is_alone and engine.mode != "predict" and options.on_oom != "raise"
         self.reason: str | None = None  # Why the batch is not split. It holds for the rest of the call.
@@ -42,7 +43,12 @@ class WholeBatch:
         return bool(self._left(batch))
 
     def _left(self, batch: Batch) -> list[int]:
-        return [size for size in self._ladder.left(batch) if size < self._experience.full(batch.sample, batch.rows)]
+        """Recomputed pieces cost two more passes, so they wait until the whole batch has been recomputed."""
+        ladder, full = self._ladder, self._experience.full(batch.sample, batch.rows)
+        may_recompute = self._needs_share or self._of_batches.keeps_whole or anatomy.batch_norms(self._engine.model)
+        return [
+            size for size in ladder.left(batch) if size < full and (may_recompute or not ladder.share(batch, size))
+        ]
 
     def forecast(self, batch: Batch, full: int, most: int, share: float) -> tuple[Forecast, bool] | None:
         """For the largest pieces that fit, if a step on `most` rows does with this `share` recomputed.
@@ -53,13 +59,11 @@ class WholeBatch:
         experience.full(batch.sample, full)
         experience.cap(batch.sample, most, 1.0)
         if share:
+            self._needs_share = True
             experience.cap(batch.sample, most - 1, 0.0)
         while self.is_open(batch):
             size = self._left(batch)[0]
             way = Way(self._ladder.share(batch, size), math.ceil(batch.rows / size))
-            if way.share and not (share or anatomy.batch_norms(self._engine.model)):
-                self.rule_out(batch, size, way.share)  # It is what stays whole that does not fit.
-                continue
             proven = experience.proven(batch.sample, size)
             if forecast := proven or self._foresee(batch, size, way):
                 return forecast._replace(recomputed=way.share, pieces=way.pieces, piece=size), not proven
