@@ -82,6 +82,7 @@ class Planner:
         engine.compiled["experience"] = setting, self._experience
         if before == setting and self._experience.is_new:
             self._experience.take_over(earlier)
+            self._undo.refresh()
             self.is_resumed = True
             if self._pressure.has_less():
                 self._experience.doubt()

@@ -129,14 +129,13 @@ class Program:
             data, callbacks = FORMS[self.form](self._x, self._y), CALLBACKS[self.callbacks][0]()
             history = safe_fit(model, **data, epochs=epochs, callbacks=callbacks, shuffle=False, verbose=0).history
             logs += zip(history["loss"], history["error"], strict=True)
-        assert tripwire.card.failures >= len(self.calls)
+        assert tripwire.card.failures
         return model, logs
 
     def by_hand(self):
         model, logs, rate, batches = self.model(), [], RATE, Batches(self._x, self._y)
-        optimizer, traced = model.optimizer, {}
+        optimizer, traced, size = model.optimizer, {}, SIZE  # A later call starts at the size that worked.
         for epochs in self.calls:
-            size = SIZE
             for _ in range(epochs):
                 rate *= CALLBACKS[self.callbacks][1]
                 pieces = []

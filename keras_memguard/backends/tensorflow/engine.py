@@ -47,7 +47,9 @@ class TensorFlowEngine(Engine):
         if not self.is_eager and self.replicas == 1:
             self.many_pays_from = _LOOP_PAYS_FROM
         self._graphs: dict[Any, Graph] = {}
-        self.variables = TensorFlowVariables(model, mode, self._graphs.values(), self.compiled)
+        self.variables = TensorFlowVariables(
+            model, mode, self._cache_for(None, self.compiled).values(), self.compiled
+        )
         self.devices, self.probes = TensorFlowDevices(model), TensorFlowProbes(self)
         self.recomputer, self.pieces = TensorFlowRecomputer(self), TensorFlowPieces(self)
         # The allocator grows by doubling, and takes all that an rlimit leaves if that is less.

@@ -25,11 +25,11 @@ def _value(slot: Any) -> Any:
 
 
 class TensorFlowVariables(Variables):
-    """`graphs` is a live view of the steps that have been traced. `compiled` outlives the call."""
+    """`compiled` outlives the call. `traces` has the lists of the graphs of the model's step in it."""
 
-    def __init__(self, model: Any, mode: Mode, graphs: Iterable[Graph], compiled: dict[Any, Any]) -> None:
+    def __init__(self, model: Any, mode: Mode, traces: Iterable[list[Graph]], compiled: dict[Any, Any]) -> None:
         super().__init__(model, mode)
-        self._graphs, self._compiled = graphs, compiled
+        self._traces, self._compiled = traces, compiled
         self._jit = bool(model.jit_compile) and not model.run_eagerly
         self._damaged = False
         self._stepped = False  # Since the last undo point, which holds only the values of that time.
@@ -60,7 +60,9 @@ class TensorFlowVariables(Variables):
         return components(variable)
 
     def captured(self) -> list[Any]:
-        return [variable for graph in self._graphs for variable in graph.concrete.variables]
+        return [
+            variable for graphs in list(self._traces) for graph in graphs for variable in graph.concrete.variables
+        ]
 
     def loose_slots(self, attached: list[Any]) -> list[Any]:
         tracked = {id(slot) for variable in self.model.variables for slot in self.slots(variable)}
