@@ -82,7 +82,7 @@ class Planner:
         engine.compiled["experience"] = setting, self._experience
         if before == setting and self._experience.is_new:
             self._experience.take_over(earlier)
-            self._undo.refresh()
+            self._undo.refresh(has_run=self._experience.marks.has_run)
             self.is_resumed = True
             if self._pressure.has_less():
                 self._experience.doubt()

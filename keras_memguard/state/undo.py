@@ -82,14 +82,15 @@ class Undo:
             yield
         interrupts.deliver()
 
-    def refresh(self) -> None:
-        """Look again at which variables there are."""
+    def refresh(self, has_run: bool = False) -> None:
+        """Look again at which variables there are. Unless a step `has_run`, the first may make more."""
         state, model = self._variables.state(), self._engine.model
         if [list(map(id, slots)) for slots in state[:3]] != [list(map(id, slots)) for slots in self.state[:3]]:
             self.drop()
-        self.state, self._optimizers = state, anatomy.optimizers(model) if self._training else []
-        if not self._step_seconds:  # The first eager step makes optimizers' and metrics' variables as it goes.
-            self._unbuilt = anatomy.Unbuilt(anatomy.optimizers(model)), set(map(id, model.metrics_variables))
+        found = anatomy.optimizers(model)
+        self.state, self._optimizers = state, found if self._training else []
+        if not (self._step_seconds or has_run):
+            self._unbuilt = anatomy.Unbuilt(found), set(map(id, model.metrics_variables))
 
     def drop(self) -> None:
         """Free every copy."""
