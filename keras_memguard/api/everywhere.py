@@ -16,6 +16,7 @@ from keras_memguard.api.guard import MemoryGuard
 from keras_memguard.api.on_batch import BatchCalls
 from keras_memguard.core import Mode, Options, interrupts
 from keras_memguard.core.options import check_options
+from keras_memguard.keras_internals.keras_call import is_validation
 from keras_memguard.reporting.summary import Summary
 
 _RUNS: dict[Mode, Callable[[Call], Any]] = {
@@ -108,7 +109,7 @@ def _standing_in(plain: Any, mode: Mode, run: Callable[..., Any]) -> Callable[..
 def _on_data(block: _Block, model: Any, mode: Mode, method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     given = inspect.signature(method).bind(*args, **kwargs).arguments.get("callbacks")
     guards = [x for x in callbacks_in(given) if isinstance(x, MemoryGuard)]
-    if any(guard.given for guard in guards):  # It is a guarded call's own, or its validation.
+    if is_validation(kwargs) or any(guard.given for guard in guards):  # It is a part of another call.
         return method(*args, **kwargs)
     options = {} if guards else asdict(block.options)
     if mode != "train":

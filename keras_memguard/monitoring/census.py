@@ -20,7 +20,7 @@ ARRAYS, TENSORS, OBJECTS, SLACK = "NumPy arrays", "tensors", "Python objects", "
 _TRACES = ("FuncGraph", "MeshExecutable")  # TensorFlow's and JAX's.
 _BLOCK_BYTES = 64  # Of a small Python object, roughly.
 _LARGE = 512  # Bytes. Python's own allocator does not count a larger object.
-_MOST_LOOKED_AT = 200_000  # Objects, for each holder.
+_MOST_LOOKED_AT = 20_000  # Objects, for each holder.
 _AT_ONCE = 10_000
 
 
@@ -33,30 +33,35 @@ class Census(NamedTuple):
 def take(model: Any, suspects: Mapping[str, Any]) -> Census:
     """It looks at every object, which takes about a second."""
     kinds = Counter({OBJECTS: sys.getallocatedblocks() * _BLOCK_BYTES, SLACK: heap.idle()})
-    objects, seen, traces = gc.get_objects(), set[int](), 0
-    for some in itertools.batched(objects, _AT_ONCE, strict=False):
-        traces += sum(type(x).__name__ in _TRACES for x in some)
-        for value in filter(_may_be_large, gc.get_referents(*some)):
-            kind, size = _weighed(value := _owner(value))
+    types, seen = Counter[type](), set[int]()
+    for some in itertools.batched(gc.get_objects(), _AT_ONCE, strict=False):
+        types.update(map(type, some))
+        for value in map(_owner, _buffers(gc.get_referents(*some))):
+            kind, size = _weighed(value)
             if size > _LARGE and id(value) not in seen:
                 seen.add(id(value))
                 kinds[kind] += size
-    del objects
-    names = {f"the variable `{name}`": x for name, x in vars(sys.modules["__main__"]).items() if name[0] != "_"}
-    layers = {f"the layer {x.name!r}": x for x in anatomy.layers(model) if reach.is_users(x)}
-    holders = {**suspects, **layers, **names}
-    seen = {id(model), *map(id, [*suspects.values(), *layers.values()])}
-    held = {name: _held_by(x, seen) for name, x in holders.items() if name not in names or id(x) not in seen}
-    return Census(kinds, Counter(held), traces)
+    traces = sum(count for cls, count in types.items() if cls.__name__ in _TRACES)
+    return Census(kinds, _holders(model, suspects), traces)
 
 
-_KINDS: dict[type, bool] = {}
+def _buffers(values: list[Any]) -> Iterator[Any]:
+    """There are millions of values, so no Python code runs for each."""
+    wanted = {
+        cls for cls in set(map(type, values)) if issubclass(cls, np.ndarray | bytes | bytearray) or _is_tensor(cls)
+    }
+    return itertools.compress(values, map(wanted.__contains__, map(type, values)))
 
 
-def _may_be_large(value: Any) -> bool:
-    if (cls := type(value)) not in _KINDS:
-        _KINDS[cls] = issubclass(cls, np.ndarray | bytes | bytearray | str | list | dict | set) or _is_tensor(cls)
-    return _KINDS[cls]
+def _holders(model: Any, suspects: Mapping[str, Any]) -> Counter[str]:
+    parts = {**suspects, **{f"the layer {x.name!r}": x for x in anatomy.layers(model) if reach.is_users(x)}}
+    seen = {id(model), *map(id, parts.values())}
+    held = Counter({name: _held_by(part, seen) for name, part in parts.items()})
+    for name, value in list(vars(sys.modules["__main__"]).items()):
+        if name[0] != "_" and id(value) not in seen and not callable(value):
+            seen.add(id(value))
+            held[f"the variable `{name}`"] = _held_by(value, seen)
+    return held
 
 
 def _is_tensor(cls: type) -> bool:
@@ -73,7 +78,7 @@ def _owner(value: Any) -> Any:
 def _weighed(value: Any) -> tuple[str, int]:
     if issubclass(cls := type(value), np.ndarray):
         return ARRAYS, 0 if isinstance(value, np.memmap) else value.nbytes
-    if _may_be_large(value) and _is_tensor(cls):
+    if _is_tensor(cls):
         dtype = value.dtype
         return TENSORS, math.prod(value.shape) * (getattr(dtype, "itemsize", 0) or getattr(dtype, "size", 0) or 0)
     return OBJECTS, sys.getsizeof(value, 0) if cls.__module__ == "builtins" else _BLOCK_BYTES
@@ -82,7 +87,7 @@ def _weighed(value: Any) -> tuple[str, int]:
 def _held_by(holder: Any, seen: set[int]) -> int:
     """The bytes in its reach that no holder before it has."""
     queue, total = [holder], 0
-    for value in itertools.islice(queue, _MOST_LOOKED_AT):
+    for value in queue:
         total += _weighed(value)[1]
         for other in map(_owner, _referents(value)):
             if id(other) not in seen and len(queue) < _MOST_LOOKED_AT:

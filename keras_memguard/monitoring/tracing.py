@@ -1,5 +1,6 @@
 """Trace a leak to what grows, and to whoever holds it."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -26,14 +27,22 @@ class Tracer:
         self._before: tuple[int, Census, int] | None = None  # An epoch, its census, and the count of shapes.
 
     def prepare(self, epoch: int, shapes: Sequence[Shapes]) -> None:
-        self._before = self._before or (epoch, census.take(self._model, self._suspects), len(shapes))
+        if self._before is None and (found := self._census()):
+            self._before = epoch, found, len(shapes)
+
+    def _census(self) -> Census | None:
+        with contextlib.suppress(
+            Exception
+        ):  # Neither an odd object of the user's nor want of memory may end the run.
+            return census.take(self._model, self._suspects)
+        return None
 
     def cause(self, place: str, rate: float, epoch: int, shapes: Sequence[Shapes]) -> str:
         """A sentence. `shapes` has those that a step has been compiled for, oldest first."""
-        if self._before is None or self._before[0] == epoch:
+        if self._before is None or self._before[0] == epoch or not (now := self._census()):
             return ""
         then, before, known = self._before
-        now, least = census.take(self._model, self._suspects), rate * (epoch - then) * _TELLING
+        least = rate * (epoch - then) * _TELLING
         kinds = now.kinds - before.kinds if place == HOST else Counter({TENSORS: least})
         slack = kinds.pop(SLACK, 0)
         kind, size = max(kinds.items(), key=lambda pair: pair[1], default=("", 0))

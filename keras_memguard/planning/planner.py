@@ -56,12 +56,12 @@ class Planner:
         self._pressure = Pressure(engine.devices, self._foresight.budget, experience.marks)
         self._came_down_to: dict[Sample, tuple[int, float]] = {}  # The latest rows at a time, and share kept.
         self._may_grow: dict[Sample, tuple[int, float]] = {}  # The same, from when the memory came back.
-        self._used: set[object] = set()  # The keys of the plans that have run in this pass.
-        self._is_first = True
+        self.shapes: dict[Any, bool] = {}  # Whether this pass has had each.
+        self._first_shapes: Any = None
         self.is_resumed = False  # Whether all that it knows is from an earlier call.
 
     def begin_pass(self) -> None:
-        self._used.clear()
+        self.shapes = dict.fromkeys(self.shapes, False)
         if self._is_alone and self._pressure.has_eased():
             self._experience.forget_all()
             self._start_over()
@@ -69,20 +69,24 @@ class Planner:
 
     def forget_unused(self) -> None:
         """Free the steps that were compiled for shapes that this pass has not had."""
-        for key in self._plans.keys() - self._used if self._is_alone else ():
-            self._engine.forget(key[0])
-            del self._plans[key]
+        for shapes in [shapes for shapes, is_used in self.shapes.items() if self._is_alone and not is_used]:
+            self._engine.forget(shapes)
+            self._plans.pop((shapes, False), None)
+            del self.shapes[shapes]
+
+    def _setting(self) -> object:
+        """A model that is not built yet has another after its first step."""
+        trainable = [variable.trainable for variable in self._engine.model.variables]
+        return self._first_shapes, self._options, trainable, self._engine.devices.has_accelerator()
 
     def _resume(self, batch: Batch) -> None:
         """Go on from the last call, if that began with such a batch too."""
-        engine = self._engine
-        trainable = [variable.trainable for variable in engine.model.variables]
-        setting = (batch.shapes, self._options, trainable, engine.devices.has_accelerator())
-        before, earlier = engine.compiled.get("experience", (None, None))
-        engine.compiled["experience"] = setting, self._experience
-        if before == setting and self._experience.is_new:
+        self._first_shapes = batch.shapes
+        before, earlier = self._engine.compiled.get("experience", (None, None))
+        if self._experience.is_new and before == self._setting():
+            self._engine.compiled["experience"] = before, self._experience
             self._experience.take_over(earlier)
-            self._undo.refresh(has_run=self._experience.marks.has_run)
+            self._undo.refresh(has_run=True)
             self.is_resumed = True
             if self._pressure.has_less():
                 self._experience.doubt()
@@ -90,8 +94,7 @@ class Planner:
 
     def plan_for(self, batch: Batch) -> Plan:
         """May raise `Stuck`, or run out of memory in tracing."""
-        if self._is_alone and self._is_first:
-            self._is_first = False
+        if self._is_alone and self._first_shapes is None:
             self._resume(batch)
         plan = self.known(batch)
         if plan and not self.still_holds(plan):
@@ -111,8 +114,8 @@ class Planner:
         return not self._is_alone or self._watch.still_has(plan.forecast.least_free)
 
     def known(self, batch: Batch) -> Plan | None:
-        self._used.add(key := (batch.shapes, batch.shared))
-        return self._plans.get(key)
+        self.shapes[batch.shapes] = True
+        return self._plans.get((batch.shapes, batch.shared))
 
     def succeeded(self, batch: Batch, plan: Plan) -> int | None:
         """Returns the size that such batches had come down to, if this plan has gone back up from there."""
@@ -123,6 +126,7 @@ class Planner:
         self._plans[batch.shapes, batch.shared] = replace(plan, risky=False)
         if plan.risky:
             self._pressure.note_run()
+            self._engine.compiled["experience"] = self._setting(), self._experience
         now = self._came_down_to[batch.sample] = piece or plan.size, -plan.forecast.recomputed
         before = self._may_grow.pop(batch.sample, now)
         return before[0] if now > before else None

@@ -20,7 +20,6 @@ _CLEARLY_MORE, _NOISE = 1.25, 16 * MIB
 class Marks:
     """What has been free, in bytes. It lasts from call to call."""
 
-    has_run: bool = False
     ran_with: int | None = None  # When the latest plan first ran.
     ours: int = 0  # What this process held then.
     shrunk_with: int | None = None  # When a size was last ruled out; -1 if that is not known.
@@ -42,7 +41,7 @@ class Pressure:
         return max((x.used for x in devices.in_use()), default=0) if devices.has_accelerator() else host.private()
 
     def note_run(self) -> None:
-        self._marks.has_run, self._marks.ran_with, self._marks.ours = True, self._free(), self._ours()
+        self._marks.ran_with, self._marks.ours = self._free(), self._ours()
 
     def note_shrinking(self) -> None:
         free = self._free()

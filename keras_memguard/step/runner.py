@@ -44,6 +44,8 @@ class Runner:
 
     def end_pass(self) -> None:
         self._undo.make_room()
+        if self.engine.compiles_each_size or self.engine.has_analysis:
+            self._job.compiled_for |= dict.fromkeys(self._planner.shapes)
 
     def forget_unused(self) -> None:
         self._planner.forget_unused()
@@ -139,5 +141,3 @@ class Runner:
         self._listen(event, self.engine.mode, self.step)
         if isinstance(event, Ran):
             self._intake.choose_group(event.batch, event.plan)
-            if self.engine.compiles_each_size:
-                self._job.compiled_for[event.batch.shapes] = None

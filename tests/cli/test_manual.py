@@ -89,7 +89,7 @@ def test_links_lead_somewhere():
     [
         ("rescuing_a_fit", ["ResourceExhaustedError", "(requested 1024)", "image/png"]),
         ("one_sample_is_too_large", ["ResourceExhaustedError", "Peak with recomputing", "are now recomputed"]),
-        ("finding_a_leak", ["has grown by", "image/png"]),
+        ("finding_a_leak", ["has grown by", "pile up in the callback", "MiB, guarded", "image/png"]),
     ],
 )
 def test_notebooks(name, expected, tmp_path, monkeypatch):

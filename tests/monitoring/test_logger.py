@@ -126,7 +126,7 @@ def test_a_leak_is_warned_of_early():
         assert error.startswith("Unable to allocate")
         assert warned_at <= died_at - 3
         assert float(message.split("growing by ")[1].split()[0]) == pytest.approx(60, abs=3)
-        assert abs(int(message.split("at epoch ")[1].rstrip(".")) - died_at) <= 1
+        assert abs(int(message.split("at epoch ")[1].split(".")[0]) - died_at) <= 1
     assert garbage.result() == ([], None, None)
 
 

@@ -7,11 +7,13 @@ import keras
 import loops
 import numpy as np
 import pytest
+import zoo
 from children import MIB, in_child
 from keras import ops
 from models import mlp, table
 
-from keras_memguard import MemoryLogger, safe_fit
+from keras_memguard import MemoryLogger, backends, safe_fit
+from keras_memguard.monitoring.tracing import Tracer
 from keras_memguard.reporting.narration import logger
 
 pytestmark = [pytest.mark.capped, pytest.mark.slow]
@@ -89,6 +91,49 @@ def leak(name, guarded=True):
 def test_a_leak_is_traced(name, guarded, cause):
     (said,) = in_child(leak, name, guarded)
     assert "per epoch" in said and said.endswith(cause)
+
+
+def cause_of(action, rate):
+    """For growth that is too slow or too uneven to be sure of a warning within a test."""
+    tracer = Tracer(mlp(), [], [])
+    tracer.prepare(0, [])
+    _held = action()
+    return tracer.cause("Host", rate, 1, [])
+
+
+def holes():
+    blocks = [bytearray(b"x") * size for _ in range(4 * EACH // 60_000) for size in (60_000, 1000)]
+    return blocks[1::2]
+
+
+def traces():
+    return [(model := mlp(), model.predict(X, verbose=0)) for _ in range(2)]
+
+
+@pytest.mark.only("tensorflow", "jax")
+def test_slack_and_traces_are_told_apart():
+    assert "allocator's own slack" in in_child(cause_of, holes, EACH)
+    assert "makes a model or compiles a function" in in_child(cause_of, traces, EACH)
+
+
+def ever_new_shapes():
+    def batches():
+        for length in range(1, 999):
+            yield np.ones((4, length, 4), "float32"), np.ones((4, length, 1), "float32")
+
+    model = zoo.compiled(lambda: keras.Sequential([keras.Input((None, 4)), keras.layers.Dense(1)]), "sgd", "mse")
+    larger = [Keeper(native)]  # As a large model's programs are.
+    events = safe_fit(model, batches(), None, None, 6, 0, larger, shuffle=False, steps_per_epoch=2).memguard.events
+    (programs,) = (
+        x["step"] for x in backends.COMPILED[model.train_function].values() if isinstance(x, dict) and "step" in x
+    )
+    return [event.message for event in events], len(programs)
+
+
+@pytest.mark.only("jax")
+def test_steps_for_shapes_that_do_not_come_again_are_let_go():
+    (said,), kept = in_child(ever_new_shapes)
+    assert kept == 2 and "compiled for each shape of batch, such as (4, " in said
 
 
 @pytest.mark.parametrize("loop", [loops.folds, pytest.param(loops.search, marks=pytest.mark.only("torch"))])
