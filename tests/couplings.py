@@ -92,7 +92,7 @@ def in_a_layer(loss, rate=0.04, noisy=False):
             return z
 
         def penalize(self, z):
-            self.add_loss(ops.mean(loss(ops.stop_gradient(ops.cast(ops.flip(z, 1) > 0, "float32")) + 0.01, z)))
+            self.add_loss(ops.mean(loss(ops.stop_gradient(ops.sigmoid(8 * ops.flip(z, 1))) + 0.01, z)))
 
     return zoo.compiled(lambda: zoo.Chain(*network(noisy), Penalty()), keras.optimizers.SGD(rate), nothing)
 
