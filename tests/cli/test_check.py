@@ -21,8 +21,7 @@ def test_each_case_passes_here(name):
 
 @pytest.mark.slow
 @pytest.mark.only("torch")
-def test_the_command_passes_here(monkeypatch):
-    monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # Beside other tests, spinning threads take minutes.
+def test_the_command_passes_here():
     ended = subprocess.run([sys.executable, "-m", "keras_memguard", "check"], capture_output=True, text=True)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     about, _, _, _, *rows = ended.stdout.splitlines()
