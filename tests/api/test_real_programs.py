@@ -127,21 +127,19 @@ def test_a_train_step_of_its_own(make):
     assert_close(weights, train_own_step(make, size)[0])
 
 
-def refuse():
-    failures = fail_for_real(room_for_hungry())
-    steps = [layers.Dense(4), Hungry(HUNGER), lambda x: x - ops.mean(x, axis=0), layers.Dense(1)]
-    model = zoo.compiled(lambda: zoo.Chain(*steps), "sgd", "mse")
+def mixing_rows(capped):
+    failures = fail_for_real(room_for_hungry()) if capped else []
+    steps = [Hungry(HUNGER if capped else 4096), lambda x: x - ops.mean(x, axis=0)]
+    model = zoo.compiled(lambda: zoo.Chain(layers.Dense(4), *steps, layers.Dense(1)), "sgd", "mse")
     model(X[:2, 0])
-    before = model.get_weights()
-    with pytest.raises(Exception, match=r"was not split: .*affect each other") as caught:
-        safe_fit(model, X[:128, 0], Y[:128], 128, **QUIET)
-    assert_close(model.get_weights(), before, 0)
-    return is_out_of_memory(caught.value), len(failures)
+    history = (safe_fit if capped else keras.Model.fit)(model, X[:128, 0], Y[:128], 128, **QUIET)
+    return model.get_weights(), str(getattr(history, "memguard", "")), len(failures)
 
 
-def test_rows_that_affect_each_other_are_refused():
-    is_oom, failures = in_child(refuse)
-    assert is_oom and failures
+def test_rows_that_affect_each_other_stay_together():
+    weights, said, failures = in_child(mixing_rows, True)
+    assert failures and "stay whole for the loss, as the samples of a batch affect each other" in said
+    assert_close(weights, mixing_rows(False)[0])
 
 
 def heavy(rate):

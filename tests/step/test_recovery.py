@@ -258,12 +258,17 @@ def test_a_snapshot_restores_what_was_too_dear_to_hold(options):
     # A size that only just fitted the first batch may fail on the second.
     sizes = {event.step: event.new_batch_size for event in report.events if event.kind == "halve"}
     assert sizes[0] < requested
+    assert_close(weights, in_child(heavy_by_hand, options, requested, sizes))
+
+
+def heavy_by_hand(options, requested, sizes):
+    """For a child, as JAX compiles with fewer optimizations here, and Adam magnifies the difference in rounding."""
     model, (x, y) = wide(None, False, 2**15, **options), wide_data(requested * 2)
     for step, rows in enumerate(np.split(np.arange(len(x)), 2)):
         size = sizes.get(step, sizes[0])
         model.optimizer.learning_rate = RATE * (size / requested) ** 0.5
         model.fit(x[rows], y[rows], size, **QUIET)
-    assert_close(weights, model.get_weights())
+    return model.get_weights()
 
 
 def give_up(**options):
