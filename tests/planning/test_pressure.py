@@ -90,7 +90,7 @@ def squeezed_for_a_moment(guarded):
     def squeeze(epoch):
         if epoch == 1:
             time.sleep(0.3)
-            threading.Timer(2, resource.setrlimit, (resource.RLIMIT_DATA, usual)).start()
+            threading.Timer(4, resource.setrlimit, (resource.RLIMIT_DATA, usual)).start()
             children.limit_data(need(ROWS // 3))
             time.sleep(1)  # The guard may look as seldom as this.
 
