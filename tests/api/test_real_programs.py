@@ -15,7 +15,7 @@ from needs import room_for
 from step.test_recovery import FITTING, QUIET, heavy_job
 from strategies.test_accumulation import HUNGER, Hungry, room_for_hungry
 
-from keras_memguard import ArraySequence, is_out_of_memory, safe_fit
+from keras_memguard import ArraySequence, safe_fit
 from keras_memguard.state import snapshot, undo
 
 pytestmark = [pytest.mark.capped, pytest.mark.slow]
