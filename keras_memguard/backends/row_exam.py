@@ -16,7 +16,7 @@ import keras
 import numpy as np
 
 from keras_memguard.core import tolerating_faults
-from keras_memguard.keras_internals import anatomy, reach, row_wise, updates
+from keras_memguard.keras_internals import anatomy, row_wise, updates
 from keras_memguard.keras_internals.hooks import around_call, patched
 from keras_memguard.keras_internals.nodes import Bind, Nodes, Values, around_graph, graph_of, has_parts
 from keras_memguard.keras_internals.segment import Contents, Segment, is_float
@@ -33,7 +33,7 @@ _OPEN_AXIS = 32  # The length of one that a trace leaves open.
 
 def has_rows(segment: Segment) -> bool:
     """Whether all that it is given can be cut alike."""
-    tensors = [x for x in segment.inputs + segment.masks if x is not None]
+    tensors = segment.tensors
     if not all(_is_plain(segment, x) for x in segment.leaves + tensors):
         return False
     return len(firsts := {tuple(x.shape[:1]) for x in tensors}) == 1 and firsts != {()}
@@ -62,7 +62,7 @@ class RowExam:
                 stack.enter_context(around_call(layer, self._layer))
                 if graph := graph_of(layer):
                     stack.enter_context(around_graph(graph, functools.partial(self._graph, graph)))
-            made_up = {id(x): _made_up(x, rng) for x in segment.inputs + segment.masks if x is not None}
+            made_up = {id(x): _made_up(x, rng) for x in segment.tensors}
             with segment.sandbox(values):
                 segment.call([made_up[id(x)] for x in segment.inputs], [made_up.get(id(x)) for x in segment.masks])
         return {key for key, passed in self._verdicts.items() if passed}
@@ -74,7 +74,7 @@ class RowExam:
 
         if not self._is_watching or row_wise.is_known(layer):
             return call(*args, **kwargs)
-        is_graph = graph_of(layer) and not reach.is_users(layer) and type(layer).__module__.startswith("keras.")
+        is_graph = graph_of(layer) and type(layer).__module__.startswith("keras.")
         return self._watch((id(layer), None), [layer], run, (args, kwargs), has_own_code=not is_graph)
 
     def _graph(self, graph: Any, inputs: Any, bind: Bind) -> Any:

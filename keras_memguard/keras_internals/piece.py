@@ -34,7 +34,7 @@ class Piecewise:
 
     def __init__(self, segment: Segment, count: int) -> None:
         self.segment, self.count, contents = segment, count, segment.contents
-        self.rows = anatomy.unique(x for x in segment.inputs + segment.masks if x is not None)
+        self.rows = segment.tensors
         varying = list(filter(row_wise.may_vary, contents.layers))
         self._batch_norms = [x for x in varying if isinstance(x, keras.layers.BatchNormalization)]
         self._state = anatomy.unique(v for layer in varying for v in anatomy.layer_state(layer))

@@ -83,6 +83,11 @@ class Segment:
         self._python = [state.hold() for state in contents.python]
         self.changes_weights = False  # Known once it has run `again`.
 
+    @property
+    def tensors(self) -> list[Any]:
+        """Its inputs and their masks, each once."""
+        return anatomy.unique(x for x in self.inputs + self.masks if x is not None)
+
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, self._tensor_type)
 

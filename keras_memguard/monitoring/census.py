@@ -1,13 +1,12 @@
 """Count what a process holds, by kind and by holder. Two counts tell what has grown, and where."""
 
 import gc
-import inspect
 import itertools
 import math
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import keras
@@ -31,7 +30,7 @@ class Census(NamedTuple):
 
 
 def take(model: Any, suspects: Mapping[str, Any]) -> Census:
-    """It looks at every object, which takes about a second."""
+    """It looks at every object, so it is slow."""
     kinds = Counter({OBJECTS: sys.getallocatedblocks() * _BLOCK_BYTES, SLACK: heap.idle()})
     types, seen = Counter[type](), set[int]()
     for some in itertools.batched(gc.get_objects(), _AT_ONCE, strict=False):
@@ -107,11 +106,6 @@ def _referents(value: Any) -> Iterable[Any]:
             if is_users and issubclass(value, keras.callbacks.Callback | keras.utils.PyDataset)
             else ()
         )
-    if inspect.isfunction(value) if cls.__module__ == "builtins" else False:
-        return _named(value)
+    if cls is FunctionType:
+        return [*reach.named_by(value), value.__defaults__]
     return gc.get_referents(value)
-
-
-def _named(function: Any) -> Iterator[Any]:
-    yield from reach.named_by(function)
-    yield function.__defaults__

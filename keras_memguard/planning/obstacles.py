@@ -25,11 +25,11 @@ def default_floor(engine: Engine) -> int:
 
 def plain_obstacle(engine: Engine, batch: Batch) -> str | None:
     """Why the batch cannot be split, as far as can be seen without running the model."""
+    if found := fixed_rows(engine, batch):
+        return found
     if engine.mode == "train" and (name := engine.foreign_optimizer()):
-        return (
-            fixed_rows(engine, batch) or f"the rate of {name}, which is not a Keras optimizer, cannot be rescaled"
-        )
-    return fixed_rows(engine, batch)
+        return f"the rate of {name}, which is not a Keras optimizer, cannot be rescaled"
+    return None
 
 
 def fixed_rows(engine: Engine, batch: Batch) -> str | None:
